@@ -1,0 +1,37 @@
+"""Convert a float32 ONNX model to bfloat16 mixed precision, and prove how close the result is.
+
+The names in `__all__` are the public API. Every submodule is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from bf16conv.api import convert, diff, run, tune
+    from bf16conv.conversion import Conversion
+    from bf16conv.errors import Error
+    from bf16conv.report.report import Report
+    from bf16conv.rulebook.rules import NodeInfo, Rule
+    from bf16conv.tuning.tuner import Tuning
+
+__all__ = ["Conversion", "Error", "NodeInfo", "Report", "Rule", "Tuning", "convert", "diff", "run", "tune"]
+__version__ = "0.1.0"
+
+_HOMES = {
+    **dict.fromkeys(("convert", "diff", "run", "tune"), "api"),
+    **dict.fromkeys(("NodeInfo", "Rule"), "rulebook.rules"),
+    "Conversion": "conversion",
+    "Error": "errors",
+    "Report": "report.report",
+    "Tuning": "tuning.tuner",
+}
+
+if not TYPE_CHECKING:  # onnx takes most of a second to import, and `bf16conv --help` needs none of it
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bf16conv' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"bf16conv.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

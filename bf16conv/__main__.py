@@ -1,0 +1,3 @@
+from bf16conv.cli import main
+
+main()

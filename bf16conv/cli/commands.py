@@ -1,0 +1,176 @@
+"""The commands."""
+
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import bf16conv
+from bf16conv.cli import options
+from bf16conv.cli.shell import Commands, working
+from bf16conv.errors import Error
+
+if TYPE_CHECKING:
+    from bf16conv.jobs import Destinations
+    from bf16conv.report.report import Report
+    from bf16conv.report.verify import Check
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(bf16conv.__version__, prog_name="bf16conv")
+def main() -> None:
+    """Convert a float32 ONNX model to bfloat16 mixed precision, and prove how close the result is.
+
+    Exits 0 on success, 1 if the accuracy check fails, and 2 for bad input.
+    """
+
+
+@main.command()
+@click.argument("model", type=options.PATH)
+@click.option("-o", "--output", type=options.PATH, metavar="FILE", help="Where to write.  [default: MODEL.bf16.onnx]")
+@options.planning
+@options.checking
+@click.option("--no-verify", is_flag=True, help="Only convert; run nothing.")
+@click.option("--tune", is_flag=True, help="Search for the most bfloat16 that meets --tolerance (1% if not given).")
+@click.option("--max-seconds", type=click.FloatRange(min=0), metavar="N", help="Bound the search.")
+@click.option("--save-rules", type=options.PATH, metavar="FILE", help="Write what the search found as a rule file.")
+@click.option("--external-data/--single-file", default=None, help="Where the weights go.  [default: as in MODEL]")
+def convert(
+    model: Path,
+    output: Path | None,
+    no_verify: bool,
+    tune: bool,
+    max_seconds: float | None,
+    save_rules: Path | None,
+    external_data: bool | None,
+    **given: Any,
+) -> None:
+    """Convert MODEL, then verify what was written."""
+    from bf16conv import api, jobs
+    from bf16conv.plan.options import resolve_options
+
+    needs_a_run = ("tolerance", "atol", "rtol", "layers", "html_path")
+    if no_verify and (tune or any(given[name] is not None and given[name] is not False for name in needs_a_run)):
+        raise Error(
+            "--no-verify runs nothing, so it cannot go with --tune, --tolerance, --atol, --rtol, --layers or --html"
+        )
+    if not tune and (max_seconds is not None or save_rules):
+        raise Error("--max-seconds and --save-rules need --tune")
+    if tune and given["tolerance"] is None and given["metric"] == "rel_l2":
+        given["tolerance"] = api.DEFAULT_TOLERANCE
+    check, to = _take_checking(
+        given, model=output or model.parent / f"{model.name.removesuffix('.onnx')}.bf16.onnx", rules=save_rules
+    )
+    chosen = resolve_options(**given)
+    with working():
+        report = jobs.convert_file(
+            model,
+            chosen,
+            check,
+            to,
+            external=external_data,
+            verifies=not no_verify,
+            tunes=tune,
+            max_seconds=max_seconds,
+        )
+    _finish(report)
+
+
+@main.command()
+@click.argument("fp32", type=options.PATH)
+@click.argument("bf16", type=options.PATH)
+@options.checking
+@options.rule_files
+def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
+    """Report how far BF16's outputs are from FP32's. Any two models with the same inputs and outputs will do."""
+    from bf16conv import jobs
+
+    check, to = _take_checking(given)
+    with working():
+        report = jobs.diff_files(fp32, bf16, rules, check, to)
+    _finish(report)
+
+
+@main.command()
+@click.argument("model", type=options.PATH)
+@options.planning
+@click.option("--filter", "globs", multiple=True, metavar="GLOB", help="Show only these node ids, ops or idioms.")
+@click.option("--precision", type=click.Choice(["bfloat16", "float32", "other"]), help="Show only nodes of this one.")
+def explain(model: Path, globs: tuple[str, ...], precision: str | None, **given: Any) -> None:
+    """Show each node's precision, and the rule or hazard behind it. Writes no model."""
+    from bf16conv import jobs
+    from bf16conv.plan.options import resolve_options
+    from bf16conv.report.terminal import make_console, print_table, say
+
+    decisions, notes = jobs.explain_file(model, resolve_options(**given), globs)
+    rows = [
+        (d.id, " ".join([d.op, *(f"({idiom})" for idiom in d.idioms if idiom != d.op)]), f"{d.precision}: {d.reason}")
+        for d in decisions
+        if precision in {None, d.precision}
+    ]
+    print_table(console := make_console(), ["node", "op", "precision"], rows)
+    for note in notes:
+        say(console, note, "yellow")
+
+
+@main.command(name="rules")
+@click.argument("op", required=False)
+@options.preset
+@options.rule_files
+def list_rules(op: str | None, preset: str | None, rules: tuple[Path, ...]) -> None:
+    """List the rules in force, or those that can match OP. The last match wins."""
+    from bf16conv.report.terminal import make_console, print_table, say
+    from bf16conv.rulebook import listing
+
+    found = listing.rules_in_force(preset, rules, op)
+    if found:
+        print_table(make_console(), ["class", "from", "reason", "matches"], map(listing.row, found))
+    else:
+        say(make_console(), f"No rule covers {op}, so it stays float32.")
+
+
+@main.command()
+@click.argument("fp32", type=options.PATH)
+@click.argument("bf16", type=options.PATH)
+@options.inputs
+@click.option(
+    "--runtime", type=click.Choice(["openvino", "ort-cpu", "ort-cuda"]), default="openvino", show_default=True
+)
+@click.option(
+    "--rounds", type=click.IntRange(min=3), default=30, show_default=True, help="How often each model is timed."
+)
+def bench(fp32: Path, bf16: Path, data: Path | None, shapes: dict[str, list[int]], runtime: str, rounds: int) -> None:
+    """Time both models on a real runtime, in turns, after a warm-up."""
+    from bf16conv import jobs
+    from bf16conv.report.terminal import make_console, print_table, say
+    from bf16conv.report.verify import Check
+
+    with working():
+        found = jobs.bench_files(fp32, bf16, Check(data, shapes), runtime, rounds)
+    rows = [
+        (name, f"{s * 1000:.3g}", f"{ratio:.2f}x", f"{low:.2f} to {high:.2f}")
+        for name, s, (ratio, low, high) in found["rows"]
+    ]
+    print_table(console := make_console(), [f"on {runtime}", "median ms", "speed-up", "10th to 90th percentile"], rows)
+    for note in filter(None, [found["note"], "" if data else "The inputs were synthetic."]):
+        say(console, note, "yellow")
+
+
+def _take_checking(given: dict[str, Any], **destinations: Path | None) -> "tuple[Check, Destinations]":
+    """Removes the options of `options.checking` from `given`."""
+    from bf16conv.compare.gate import Gate
+    from bf16conv.jobs import Destinations
+    from bf16conv.report.verify import Check
+
+    to = Destinations(json=given.pop("json_path"), html=given.pop("html_path"), **destinations)
+    gate = Gate.of(*(given.pop(name) for name in ("tolerance", "metric", "atol", "rtol")))
+    layers = given.pop("layers") or to.html is not None
+    return Check(given.pop("data"), given.pop("shapes"), gate, given.pop("engine"), layers=layers), to
+
+
+def _finish(report: "Report") -> None:
+    from bf16conv.report.terminal import make_console, print_report
+
+    print_report(make_console(), report._content())
+    sys.exit(int(report.verdict == "fail"))

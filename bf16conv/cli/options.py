@@ -1,0 +1,89 @@
+"""The options that commands share."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from bf16conv.rulebook.files import PRESETS
+from bf16conv.rulebook.targets import TARGETS
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+PATH = click.Path(path_type=Path, readable=False)
+
+
+def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _shapes(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
+    shapes = {}
+    for text in texts:
+        name, _, dims = text.rpartition("=")
+        if not name or not re.fullmatch(r"[\[(]?\s*(\d+\s*[x,]\s*)*\d*\s*[\])]?", dims):
+            raise click.BadParameter(f"{text!r} is not NAME=DIMS, such as image=1x3x224x224")
+        shapes[name] = [int(size) for size in re.findall(r"\d+", dims)]
+    return shapes
+
+
+def _tolerances(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, float] | None:
+    limits = {}
+    for text in texts:
+        name, _, number = text.rpartition("=")
+        try:
+            limits[name or "*"] = float(number[:-1]) / 100 if number.endswith("%") else float(number)
+        except ValueError:
+            raise click.BadParameter(f"{text!r} is not a number such as 0.01 or 1%, nor OUTPUT=NUMBER") from None
+    return limits or None
+
+
+rule_files = click.option("--rules", type=PATH, multiple=True, metavar="FILE", help="A rule file; a later one wins.")
+preset = click.option("--preset", type=click.Choice(PRESETS), help="Which ops convert.  [default: balanced]")
+
+planning: Callable[[Any], Any] = _together(
+    preset,
+    rule_files,
+    click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these node ids, ops or idioms in float32."),
+    click.option("--force-bf16", multiple=True, metavar="GLOB", help="Convert these, even against a hazard."),
+    click.option("--bf16-io", is_flag=True, help="Make the model's inputs and outputs bfloat16 too."),
+    click.option("--target", metavar="NAME|FILE", help=f"The runtime: {', '.join(TARGETS)}.  [default: onnx]"),
+    click.option("--expand-rnn", is_flag=True, help="Turn LSTM, GRU and RNN into bfloat16 MatMuls in a Scan."),
+)
+
+inputs: Callable[[Any], Any] = _together(
+    click.option("--data", type=PATH, metavar="PATH", help="Real inputs: .npz, .npy, Polygraphy .json, or a folder."),
+    click.option(
+        "--shape", "shapes", multiple=True, metavar="NAME=DIMS", callback=_shapes, help="Size a synthetic input."
+    ),
+)
+
+checking: Callable[[Any], Any] = _together(
+    inputs,
+    click.option("--tolerance", multiple=True, metavar="[OUTPUT=]X", callback=_tolerances, help="Fail beyond this."),
+    click.option(
+        "--metric",
+        type=click.Choice(["rel_l2", "cosine", "max_abs", "top1"]),
+        default="rel_l2",
+        show_default=True,
+        help="What the tolerance bounds; for cosine and top1, from below.",
+    ),
+    click.option("--atol", type=float, help="Fail if any |bf16 - fp32| > atol + rtol * |fp32|."),
+    click.option("--rtol", type=float, help="See --atol. The one not given is 0."),
+    click.option(
+        "--engine",
+        type=click.Choice(["numpy", "onnxruntime", "openvino"]),
+        help="What runs the models.  [default: onnxruntime if installed, else numpy]",
+    ),
+    click.option("--layers", is_flag=True, help="Compare every tensor, and name the nodes to blame."),
+    click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write the report as JSON."),
+    click.option(
+        "--html", "html_path", type=PATH, metavar="FILE", help="Write the report as a page; implies --layers."
+    ),
+)

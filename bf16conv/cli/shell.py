@@ -1,0 +1,84 @@
+"""How a command meets the terminal: errors, exit codes and progress bars."""
+
+import io
+import signal
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import click
+
+from bf16conv import progress
+from bf16conv.errors import Error
+from bf16conv.report.wording import printable
+
+BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
+_PATIENCE = 0.3  # seconds before a bar appears
+
+
+class Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")
+        try:
+            return super().invoke(ctx)
+        except Error as error:
+            _stop(f"Error: {error}", BAD_INPUT)
+        except MemoryError:
+            _stop("Error: out of memory", BAD_INPUT)
+        except KeyboardInterrupt:
+            _stop("Interrupted.", INTERRUPTED)
+        except (click.ClickException, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception:  # Python's own exit code, 1, would read as a failed accuracy check
+            traceback.print_exc()
+            _stop("This is a bug in bf16conv.", BUG)
+
+
+def _stop(message: str, code: int) -> None:
+    click.echo(printable(message), err=True)
+    sys.exit(code)
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Shows progress on stderr, and lets a termination clean up as Ctrl-C does."""
+    with ExitStack() as stack:
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        stack.enter_context(progress.listening(_Bar(stack) if sys.stderr.isatty() else _Lines()))
+        yield
+
+
+class _Bar:
+    def __init__(self, stack: ExitStack) -> None:
+        self._stack, self._start = stack, time.monotonic()
+        self._bar: Any = None
+
+    def __call__(self, task: str, done: float, total: float | None) -> None:
+        if self._bar is None:
+            if time.monotonic() - self._start < _PATIENCE:
+                return
+            from rich.console import Console
+            from rich.progress import Progress
+
+            self._bar = self._stack.enter_context(Progress(console=Console(stderr=True), transient=True))
+        if not self._bar.tasks or self._bar.tasks[0].description != task:
+            for finished in self._bar.task_ids:
+                self._bar.remove_task(finished)
+            self._bar.add_task(task, total=total)
+        self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+
+
+class _Lines:
+    """For a log: a plain line now and then."""
+
+    def __init__(self) -> None:
+        self._last = time.monotonic()
+
+    def __call__(self, task: str, done: float, total: float | None) -> None:
+        if time.monotonic() - self._last > 5:
+            self._last = time.monotonic()
+            click.echo(f"{task}: {done / total:.0%}" if total else f"{task}: {done:.0f} done", err=True)

@@ -1,0 +1,107 @@
+"""Names the nodes that cost the outputs their accuracy, why, and what mends each."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from bf16conv.compare.effects import Prober, Suspect
+from bf16conv.compare.local import Local, survey
+from bf16conv.compare.rounding import Rounding, find_roundings
+from bf16conv.execute.runner import Feed, Runner
+from bf16conv.model.graph import Node
+from bf16conv.model.ops import CASTS, MOVERS
+
+_RUNS, _CONFIRMED, _LISTED = 56, 16, 10
+_AMPLIFIED = 0.02  # over ten times the error that rounding to bfloat16 makes
+
+
+@dataclass(frozen=True, kw_only=True)
+class Culprit:
+    """`effect` is the outputs' relative L2 error when this node's rounding is the only one; see docs/report.md."""
+
+    node: str
+    op: str
+    effect: float
+    local_rel_l2: float
+    cause: str
+    detail: str
+    keep_fp32: tuple[str, ...]
+
+
+def blame(
+    original: Runner, converted: Runner, pairs: dict[Node, Node], feed: Feed, first_non_finite: Node | None
+) -> tuple[list[Culprit], dict[Node, float]]:
+    """The culprits, worst first, and every node's own error. `first_non_finite` is given if it broke an output."""
+    roundings = find_roundings(pairs, converted)
+    errors = survey(original, roundings, [feed]).errors
+    suspects = {
+        node: Suspect({node: roundings[node].override(roundings[node].own)}, max(local.own, local.amplified))
+        for node, local in errors.items()
+        if local.own
+    }
+    if suspects:
+        Prober(original, [feed]).measure(list(suspects.values()), _RUNS, confirm=_CONFIRMED)
+    effects = {node: suspect.effect for node, suspect in suspects.items() if suspect.confirmed and suspect.effect}
+    if first_non_finite and math.inf not in effects.values():  # no one node does it alone
+        effects[first_non_finite] = math.inf
+    consumers = defaultdict(list)
+    for rounding in roundings.values():
+        for value in rounding.values(rounding.inherited.inputs):
+            consumers[value.producer].append(rounding)
+    culprits = []
+    for node in sorted(effects, key=lambda node: -effects[node])[:_LISTED]:
+        local = errors.get(node, Local())
+        cause, detail = _cause(original, roundings.get(node), local, effects[node])
+        # A consumer that stays bfloat16 would round the mended output again.
+        partners = _rounding_again(node, consumers) if cause in {"output rounding", "cancellation", "overflow"} else []
+        keep = tuple(n.id for n in (node, *partners))
+        culprits.append(
+            Culprit(
+                node=node.id,
+                op=node.op,
+                effect=effects[node],
+                local_rel_l2=local.own,
+                cause=cause,
+                detail=detail,
+                keep_fp32=keep,
+            )
+        )
+    return culprits, {node: local.own for node, local in errors.items()}
+
+
+def _rounding_again(node: Node, consumers: dict[Node | None, list[Rounding]]) -> list[Node]:
+    found = [node]
+    for current in found:
+        if (current is node or current.kind in MOVERS | CASTS) and len(found) < 8:
+            found += [r.node for r in consumers.get(current, ()) if r.outputs and r.node not in found]
+    return found[1:8]
+
+
+def _cause(original: Runner, rounding: Rounding | None, local: Local, effect: float) -> tuple[str, str]:
+    if rounding and math.isinf(local.weights):
+        for index in rounding.weights.inputs:
+            value = rounding.node.inputs[index]
+            exact = original.constant(value) if value and value.constant else None
+            if (
+                value
+                and exact is not None
+                and (lost := np.isfinite(exact) & ~np.isfinite(rounding.arrived(index, exact))).any()
+            ):
+                number = float(exact[lost].flat[0])
+                role = "the mask constant" if number < -1e30 else "the constant"
+                return "overflow", f"{role} {value.name!r} holds {number:.3g}, which rounds to infinity"
+    if math.isinf(local.inputs) and rounding:
+        names = ", ".join(repr(value.name) for value in rounding.values(rounding.inputs.inputs))
+        return "overflow", f"rounding its input {names} makes a NaN or Inf, as a mask of -3.4e38 does"
+    if math.isinf(local.own) or (math.isinf(effect) and not local.own):
+        return "overflow", "it makes a NaN or Inf where float32 has a number"
+    if local.amplifier and local.amplified > max(_AMPLIFIED, local.own):
+        growth = "a NaN or Inf" if math.isinf(local.amplified) else f"an error of {local.amplified:.1%}"
+        return "cancellation", f"{local.amplifier.op} at {local.amplifier.id} turns its rounding into {growth}"
+    if local.inputs > max(_AMPLIFIED, local.weights):
+        return "cancellation", f"it turns the rounding of its inputs into an error of {local.inputs:.1%}"
+    causes = {"weight rounding": local.weights, "input rounding": local.inputs, "output rounding": local.outputs}
+    cause = max(causes, key=causes.__getitem__)
+    return cause, f"{cause} changes its result by {causes[cause]:.2%}"

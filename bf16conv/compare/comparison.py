@@ -1,0 +1,101 @@
+"""Runs two models on the same batches and collects how they differ."""
+
+import math
+from collections.abc import Iterable, Sized
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from bf16conv import progress
+from bf16conv.compare.blame import Culprit, blame
+from bf16conv.compare.gate import Gate
+from bf16conv.compare.layers import Layer, Layers
+from bf16conv.compare.metrics import Difference, OutputError
+from bf16conv.compare.pairing import pair_nodes
+from bf16conv.errors import Error, ExecutionError, NoKernelError
+from bf16conv.execute.batches import Batch, required_inputs
+from bf16conv.execute.runner import Feed, Runner
+from bf16conv.execute.synthetic import Shapes, candidates
+from bf16conv.model.graph import Model
+
+
+class Runs(Protocol):
+    model: Model
+
+    def run(self, feed: Feed) -> dict[str, Any]: ...
+
+
+@dataclass
+class Comparison:
+    outputs: list[OutputError] = field(default_factory=list)
+    batches: int = 0
+    crash: str | None = None  # the converted model failed where the original ran
+    layers: list[Layer] = field(default_factory=list)
+    culprits: list[Culprit] = field(default_factory=list)
+    first_non_finite: str | None = None
+
+
+def check_interfaces(original: Model, converted: Model) -> None:
+    sides = (
+        ("inputs", required_inputs(original), required_inputs(converted)),
+        ("outputs", original.graph.outputs, converted.graph.outputs),
+    )
+    for what, first, second in sides:
+        if differing := {value.name for value in first} ^ {value.name for value in second}:
+            names = ", ".join(map(repr, sorted(differing)[:5]))
+            raise Error(f"{original.label} and {converted.label} have different {what}: only one has {names}")
+
+
+def synthetic_batch(original: Runs, shapes: Shapes) -> Batch:
+    """The first candidate that the original runs."""
+    failure = None
+    for batch in candidates(original.model, shapes):
+        try:
+            original.run(batch.feed)
+        except NoKernelError:
+            raise
+        except ExecutionError as error:
+            failure = failure or error
+        else:
+            return batch
+    raise ExecutionError(f"no valid synthetic input was found; give --data or --shape. {failure}")
+
+
+def compare(
+    original: Runs, converted: Runs, batches: Iterable[Batch], gate: Gate, *, layers: bool = False
+) -> Comparison:
+    found = Comparison()
+    differences = {value.name: Difference(closeness=gate.closeness) for value in original.model.graph.outputs}
+    pairs, tracer = {}, None
+    if layers:
+        if not isinstance(original, Runner) or not isinstance(converted, Runner):
+            raise Error("layers are compared by emulation; use the numpy or onnxruntime engine")
+        pairs = pair_nodes(original.model, converted.model)
+        tracer = Layers(original, converted, pairs)
+    worst: tuple[float, Feed] | None = None
+    for batch in batches:
+        progress.advance("Comparing batches", found.batches, len(batches) if isinstance(batches, Sized) else None)
+        try:
+            expected, actual = (
+                tracer.run(batch.feed) if tracer else (original.run(batch.feed), converted.run(batch.feed))
+            )
+        except NoKernelError:
+            raise
+        except ExecutionError as error:
+            try:
+                original.run(batch.feed)
+            except ExecutionError as failure:
+                raise ExecutionError(f"{batch.label}: {failure}") from failure
+            found.crash, worst = f"{batch.label}: {error}", (math.inf, batch.feed)
+            break
+        found.batches += 1
+        error_here = max(differences[name].add(expected[name], actual[name], batch.label) for name in differences)
+        if worst is None or error_here > worst[0]:
+            worst = (error_here, batch.feed)
+        del expected, actual  # before the next batch's outputs exist
+    found.outputs = [difference.result(name) for name, difference in differences.items()] if found.batches else []
+    if tracer and worst and isinstance(original, Runner) and isinstance(converted, Runner):
+        first = tracer.first_non_finite
+        broke = any(output.new_nan or output.new_inf for output in found.outputs)
+        found.culprits, local_errors = blame(original, converted, pairs, worst[1], first if broke else None)
+        found.layers, found.first_non_finite = tracer.results(local_errors), first.id if first else None
+    return found

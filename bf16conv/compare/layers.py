@@ -1,0 +1,88 @@
+"""Compares every intermediate tensor, running the two models side by side so that little is held."""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from typing import Any
+
+from bf16conv.compare.metrics import Difference
+from bf16conv.compare.pairing import pair_values
+from bf16conv.execute.runner import Feed, Runner
+from bf16conv.model.graph import Node, Value
+from bf16conv.model.types import numpy_type
+
+
+@dataclass(frozen=True, kw_only=True)
+class Layer:
+    """One intermediate tensor. `node` and `tensor` are the original's names; see docs/report.md."""
+
+    node: str
+    op: str
+    tensor: str
+    precision: str
+    rel_l2: float
+    local_rel_l2: float | None
+    cosine: float | None
+    max_abs: float | None
+    new_nan: int
+    new_inf: int
+    shape_change: str | None
+    fp32: dict[str, float | None]
+    bf16: dict[str, float | None]
+
+
+class Layers:
+    def __init__(self, original: Runner, converted: Runner, pairs: dict[Node, Node]) -> None:
+        self._original, self._converted = original, converted
+        self._twin = pair_values(original.model, converted.model, pairs)
+        self._wanted = set(self._twin.values())
+        self._differences: dict[Value, Difference] = {}
+        self.first_non_finite: Node | None = None
+
+    def run(self, feed: Feed) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Accumulates one batch, and returns both models' outputs."""
+        first, second = (runner.start(feed, stepwise=True) for runner in (self._original, self._converted))
+        ahead = self._original.events(first)
+        waiting: defaultdict[Value, deque[Any]] = defaultdict(deque)  # a body makes a tensor once an iteration
+
+        def reference(value: Value) -> bool:
+            while not waiting[value] and (event := next(ahead, None)):
+                for made, held in zip(event.node.outputs, event.outputs, strict=False):
+                    if made and made in self._wanted:
+                        waiting[made].append(held)
+            return bool(waiting[value])
+
+        for node, _, outputs in self._converted.events(second):
+            for value, held in zip(node.outputs, outputs, strict=False):
+                if value and (twin := self._twin.get(value)) and reference(twin):
+                    if value not in self._differences:
+                        self._differences[value] = Difference(interior=True)
+                    difference = self._differences[value]
+                    difference.add(waiting[twin].popleft(), held)
+                    if not self.first_non_finite and (difference.new_nan or difference.new_inf):
+                        self.first_non_finite = twin.producer
+        deque(ahead, maxlen=0)
+        return self._original.finish(first), self._converted.finish(second)
+
+    def results(self, local_errors: dict[Node, float]) -> list[Layer]:
+        layers = []
+        for value, difference in self._differences.items():
+            twin = self._twin[value]
+            assert twin.producer
+            found = difference.result(twin.name)
+            layer = Layer(
+                node=twin.producer.id,
+                op=twin.producer.op,
+                tensor=twin.name,
+                precision=str(numpy_type(value.type) or value.type or "unknown"),
+                rel_l2=difference.rel_l2,
+                local_rel_l2=local_errors.get(twin.producer),
+                cosine=found.cosine,
+                max_abs=found.max_abs,
+                new_nan=found.new_nan,
+                new_inf=found.new_inf,
+                shape_change=found.shape_change,
+                fp32=difference.reference.summary(difference.compared),
+                bf16=difference.other.summary(difference.compared),
+            )
+            layers.append(layer)
+        return layers

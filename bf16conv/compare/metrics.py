@@ -1,0 +1,229 @@
+"""How far one tensor is from its reference, accumulated in float64 over any number of batches."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bf16conv.numerics import SATURATION, Array, is_real, widen
+
+_CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and BLAS starts no threads for them
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputError:
+    """One output's error over all batches. A figure that does not apply is None; see docs/report.md."""
+
+    name: str
+    rel_l2: float | None
+    snr_db: float | None
+    cosine: float | None
+    max_abs: float | None
+    mean_abs: float | None
+    top1: float | None
+    top5: float | None
+    mismatches: int | None
+    not_close: int | None
+    elements: int
+    new_nan: int
+    new_inf: int
+    lost_inf: int
+    old_non_finite: int
+    shape_change: str | None
+    worst_batch: str | None
+    worst_rel_l2: float | None
+    histogram: dict[int, int] = field(repr=False)
+
+
+@dataclass(slots=True)
+class Spread:
+    """Of one run's finite values."""
+
+    total: float = 0.0
+    squares: float = 0.0
+    low: float = math.inf
+    high: float = -math.inf
+
+    def summary(self, count: int) -> dict[str, float | None]:
+        if not count:
+            return dict.fromkeys(("mean", "std", "min", "max"))
+        mean = self.total / count
+        return {
+            "mean": mean,
+            "std": math.sqrt(max(self.squares / count - mean * mean, 0)),
+            "min": self.low,
+            "max": self.high,
+        }
+
+
+class Difference:
+    def __init__(self, *, interior: bool = False, closeness: tuple[float, float] | None = None) -> None:
+        """Inside a model, a mask that was saturated is still the same mask. `closeness` is (atol, rtol)."""
+        self._interior, self._closeness = interior, closeness
+        self.reference, self.other = Spread(), Spread()
+        self.elements = self.compared = self.new_nan = self.new_inf = self.lost_inf = self.old_non_finite = 0
+        self.noise = self._product = self._absolute = self._largest = 0.0
+        self._not_close = self._rows = self._top1 = 0
+        self._top5: int | None = None
+        self.mismatches: int | None = None
+        self.shape_change: str | None = None
+        self._worst: tuple[float, str] | None = None
+        self._exponents: Counter[int] = Counter()
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.new_nan or self.new_inf or self.lost_inf or self.shape_change)
+
+    @property
+    def rel_l2(self) -> float:
+        return math.inf if self.broken else _ratio(self.noise, self.reference.squares)
+
+    def add(self, reference: Any, other: Any, label: str = "") -> float:
+        """Returns this batch's relative L2 error."""
+        before = (self.noise, self.reference.squares, self.new_nan + self.new_inf + self.lost_inf)
+        first, second = _tensors(reference), _tensors(other)
+        shapes = [[list(tensor.shape) for tensor in side] for side in (first, second)]
+        if shapes[0] != shapes[1]:
+            was, now = (side[0] if len(side) == 1 else side[:4] for side in shapes)
+            self.shape_change = self.shape_change or f"{was} became {now}"
+            error = math.inf
+        else:
+            for a, b in zip(first, second, strict=True):
+                self._add_tensor(a, b)
+            error = _ratio(self.noise - before[0], self.reference.squares - before[1])
+            error = math.inf if self.new_nan + self.new_inf + self.lost_inf > before[2] else error
+        if self._worst is None or error > self._worst[0]:
+            self._worst = (error, label)
+        return error
+
+    def _add_tensor(self, a: Array, b: Array) -> None:
+        self.elements += a.size
+        if not is_real(a.dtype) or not is_real(b.dtype):
+            self.mismatches = (self.mismatches or 0) + int(np.count_nonzero(a != b))
+            if a.dtype.kind in "OUS" or b.dtype.kind in "OUS":
+                return
+        elif not self._interior:
+            self._rank(a, b)
+        a, b = a.reshape(-1), b.reshape(-1)
+        with np.errstate(all="ignore"):
+            for start in range(0, a.size, _CHUNK):
+                self._add_chunk(
+                    a[start : start + _CHUNK].astype(np.float64), b[start : start + _CHUNK].astype(np.float64)
+                )
+
+    def _add_chunk(self, a: Array, b: Array) -> None:
+        squares = (a @ a, b @ b)
+        if not squares[0] + squares[1] < SATURATION**2:
+            a, b = self._ordinary(a, b)
+            squares = (a @ a, b @ b)
+        if not a.size:
+            return
+        error = a - b
+        self.compared += a.size
+        self.noise += float(error @ error)
+        for spread, values, energy in zip((self.reference, self.other), (a, b), squares, strict=True):
+            spread.squares += float(energy)
+            if self._interior:
+                spread.total += float(values.sum())
+                spread.low, spread.high = min(spread.low, float(values.min())), max(spread.high, float(values.max()))
+        np.abs(error, out=error)
+        self._product += float(a @ b)
+        self._absolute += float(error.sum())
+        self._largest = max(self._largest, float(error.max()))
+        if self._closeness:
+            self._not_close += int(np.count_nonzero(error > self._closeness[0] + self._closeness[1] * np.abs(a)))
+        if not self._interior:
+            counts = np.bincount(error.view(np.int64) >> 52, minlength=1)[1:]  # by exponent; exact values aside
+            filled = np.flatnonzero(counts)
+            self._exponents.update(dict(zip((filled - 1022).tolist(), counts[filled].tolist(), strict=True)))
+
+    def _ordinary(self, a: Array, b: Array) -> tuple[Array, Array]:
+        """Count the NaNs and infinities, and leave the pairs of ordinary numbers."""
+        finite, same_sign = np.isfinite(a), np.sign(a) == np.sign(b)
+        masked = np.zeros_like(finite)
+        if self._interior:
+            masked = np.isfinite(b) & same_sign & (np.abs(a) >= SATURATION) & (np.abs(b) >= SATURATION / 2)
+        self.new_nan += int(np.count_nonzero(np.isnan(b) & ~np.isnan(a)))
+        self.new_inf += int(np.count_nonzero(np.isinf(b) & finite))
+        self.lost_inf += int(np.count_nonzero(np.isinf(a) & (a != b) & ~np.isnan(b) & ~masked))
+        self.old_non_finite += int(np.count_nonzero(~finite))
+        kept = finite & np.isfinite(b) & ~masked
+        return a[kept], b[kept]
+
+    def _rank(self, a: Array, b: Array) -> None:
+        """Classes lie along the last axis of a matrix or a sequence, and along the channels of an image."""
+        axis = -1 if a.ndim < 4 else 1
+        if a.ndim < 2 or a.shape[axis] < 2 or not a.size:
+            return
+        best = a.argmax(axis, keepdims=True)
+        self._rows += best.size
+        self._top1 += int(np.count_nonzero(best == b.argmax(axis, keepdims=True)))
+        if a.shape[axis] > 5:
+            score = np.take_along_axis(b, best, axis)
+            within = ((b > score).sum(axis, keepdims=True) < 5) & ~np.isnan(score)
+            self._top5 = (self._top5 or 0) + int(np.count_nonzero(within))
+
+    def result(self, name: str) -> OutputError:
+        measured = bool(self.compared)
+        rel_l2 = self.rel_l2 if measured or self.broken or not self.elements else None
+        norms = math.sqrt(self.reference.squares) * math.sqrt(self.other.squares)
+        return OutputError(
+            name=name,
+            rel_l2=rel_l2,
+            snr_db=None if rel_l2 is None else -20 * math.log10(rel_l2) if rel_l2 else math.inf,
+            cosine=None
+            if not measured
+            else 1.0
+            if not self.noise
+            else min(self._product / norms, 1.0)
+            if norms
+            else 0.0,
+            max_abs=self._largest if measured else None,
+            mean_abs=self._absolute / self.compared if measured else None,
+            top1=self._top1 / self._rows if self._rows else None,
+            top5=None if self._top5 is None else self._top5 / self._rows,
+            mismatches=self.mismatches,
+            not_close=self._not_close if self._closeness else None,
+            elements=self.elements,
+            new_nan=self.new_nan,
+            new_inf=self.new_inf,
+            lost_inf=self.lost_inf,
+            old_non_finite=self.old_non_finite,
+            shape_change=self.shape_change,
+            worst_batch=self._worst[1] if self._worst else None,
+            worst_rel_l2=self._worst[0] if self._worst else None,
+            histogram=dict(sorted(self._exponents.items())),
+        )
+
+
+def relative_error(reference: Any, other: Any) -> float:
+    """Relative L2 error of one value, and nothing else; inf for a new NaN or Inf or a changed shape."""
+    if isinstance(reference, np.ndarray) and isinstance(other, np.ndarray):
+        if reference.dtype == other.dtype == np.float32 and reference.shape == other.shape:
+            with np.errstate(all="ignore"):
+                error = (reference - other).reshape(-1)
+                noise, signal = (float(np.einsum("i,i", v, v)) for v in (error, reference.reshape(-1)))
+            if noise < 1e30 and 1e-20 < signal < 1e30:  # within what float32 sums well enough to rank by
+                return _ratio(noise, signal)
+        elif not is_real(reference.dtype) and reference.shape == other.shape:
+            return _ratio(float(np.count_nonzero(reference != other)), reference.size)
+    return Difference(interior=True).add(reference, other)
+
+
+def _ratio(noise: float, signal: float) -> float:
+    ratio = math.sqrt(noise / signal) if signal > 0 else math.inf if noise > 0 else 0.0
+    return math.inf if math.isnan(ratio) else ratio
+
+
+def _tensors(value: Any) -> list[Array]:
+    """A tensor, sequence, optional or map as a list of arrays."""
+    if value is None:
+        return []
+    if isinstance(value, list):
+        return [tensor for item in value for tensor in _tensors(item)]
+    if isinstance(value, dict):
+        return [np.array([[value[key] for key in sorted(value)]])]
+    array = widen(np.asarray(value))
+    return [np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array]

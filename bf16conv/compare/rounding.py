@@ -1,0 +1,84 @@
+"""What the conversion rounds at each node, replayed on the float32 model.
+
+With exact inputs, whatever error a node then shows is its own and not inherited.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bf16conv.compare.pairing import Arrival, arrival, sixteen_bits
+from bf16conv.execute.control import INTERPRETED
+from bf16conv.execute.engine import Kernel
+from bf16conv.execute.runner import Override, Runner
+from bf16conv.model.graph import Node, Value
+from bf16conv.model.ops import CASTS, SHAPE_READERS
+from bf16conv.numerics import rounded, saturate
+
+
+@dataclass(frozen=True)
+class Sites:
+    """Positions among a node's inputs and outputs at which to round."""
+
+    inputs: frozenset[int] = frozenset()
+    outputs: frozenset[int] = frozenset()
+
+    def __or__(self, other: "Sites") -> "Sites":
+        return Sites(self.inputs | other.inputs, self.outputs | other.outputs)
+
+    def __bool__(self) -> bool:
+        return bool(self.inputs or self.outputs)
+
+
+class Rounding:
+    def __init__(self, node: Node, twin: Node, converted: Runner) -> None:
+        """`node` is in the original, and `twin` is what it became."""
+        self.node, self.twin, self._converted = node, twin, converted
+        read = 0 if node.kind in SHAPE_READERS else 1 if node.kind in CASTS else len(node.inputs)
+        self.arrivals: dict[int, Arrival] = {}
+        for index, (before, after) in enumerate(zip(node.inputs[:read], twin.inputs, strict=False)):
+            if before and after and not sixteen_bits(before) and (found := arrival(after)).through:
+                self.arrivals[index] = found
+        self._made = {
+            i: dtype
+            for i, v in enumerate(twin.outputs)
+            if (dtype := sixteen_bits(v)) and not sixteen_bits(node.output(i))
+        }
+        self.weights = Sites(frozenset(i for i, found in self.arrivals.items() if found.origin.constant))
+        self.inherited = Sites(frozenset(i for i, found in self.arrivals.items() if found.inherited))
+        self.inputs = Sites(frozenset(self.arrivals) - self.weights.inputs - self.inherited.inputs)
+        self.outputs = Sites(outputs=frozenset(i for i in self._made if node.output(i)))
+        self.own = self.weights | self.inputs | self.outputs
+
+    def override(self, sites: Sites) -> Override:
+        def compute(kernel: Kernel, inputs: list[Any]) -> list[Any]:
+            given = [self.arrived(i, held) if i in sites.inputs else held for i, held in enumerate(inputs)]
+            return self.left(kernel(given), sites)
+
+        return compute
+
+    def left(self, outputs: list[Any], sites: Sites) -> list[Any]:
+        return [rounded(held, self._made[i]) if i in sites.outputs else held for i, held in enumerate(outputs)]
+
+    def arrived(self, index: int, exact: Any) -> Any:
+        found = self.arrivals[index]
+        assert found.through
+        if found.origin.constant:  # as stored, which shows a saturated mask or a damaged weight
+            stored = self._converted.constant(found.origin)
+            if stored.shape == exact.shape:
+                return (
+                    stored.astype(np.float32, copy=False)
+                    if sixteen_bits(found.origin)
+                    else rounded(stored, found.through)
+                )
+        return rounded(saturate(exact) if found.clamped or found.inherited else exact, found.through)
+
+    def values(self, indices: Iterable[int]) -> list[Value]:
+        return [value for index in sorted(indices) if (value := self.node.inputs[index])]
+
+
+def find_roundings(pairs: dict[Node, Node], converted: Runner) -> dict[Node, Rounding]:
+    found = (Rounding(node, twin, converted) for node, twin in pairs.items() if node.kind not in INTERPRETED)
+    return {rounding.node: rounding for rounding in found if rounding.own or rounding.inherited}

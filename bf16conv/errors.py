@@ -1,0 +1,29 @@
+"""Errors that a user can mend, and the helpers that word them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """Bad input: a model, rule file, data file or option that bf16conv cannot use."""
+
+
+class ExecutionError(Error):
+    """A model could not be run on the inputs that it was given."""
+
+
+class NoKernelError(ExecutionError):
+    """A model holds an op that the engine cannot compute, whatever the inputs."""
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known names, or nothing if none is near."""
+    by_folded = {name.casefold(): name for name in known}
+    near = difflib.get_close_matches(word.casefold(), by_folded, n=3)
+    return f" Did you mean {' or '.join(repr(by_folded[name]) for name in near)}?" if near else ""
+
+
+def brief(error: BaseException) -> str:
+    """Another library's error as one short line."""
+    text = " ".join(str(error).split()) or type(error).__name__
+    return text if len(text) <= 300 else f"{text[:140]} ... {text[-150:]}"

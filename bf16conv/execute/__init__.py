@@ -1,0 +1,1 @@
+"""Runs any model with bfloat16 semantics. It never sees a plan."""

@@ -1,0 +1,77 @@
+"""While a model runs, a bfloat16 tensor is held as the float32 array of the same values.
+
+Widening is exact, so this is the definition: widen, compute in float32, round each output once.
+"""
+
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, TensorProto, helper, numpy_helper
+
+from bf16conv.model.graph import BF16, Node, Value
+from bf16conv.model.ops import MOVERS
+from bf16conv.model.types import numpy_type, type_proto
+from bf16conv.model.weights import Weight
+from bf16conv.numerics import BFLOAT16, rounded, widen
+
+_TYPE_ATTRIBUTES = {"to", "dtype", "output_datatype", "output_dtype", "stash_type", "precision", "softmax_precision"}
+_SELECTORS = MOVERS | {"Abs", "Clip", "Constant", "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "Relu"}
+
+
+def carrier_type(value: Value, held: Any = None) -> onnx.TypeProto:
+    """The type that a float32 kernel sees. Behind an unknown op, only the value in hand tells it."""
+    if value.type is None:
+        sample = held[0] if isinstance(held, list) and held else held
+        tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), None)
+        return helper.make_sequence_type_proto(tensor) if isinstance(held, list) else tensor
+    return type_proto(value.type.replace("bfloat16", "float"))
+
+
+def carrier_attributes(node: Node) -> dict[str, AttributeProto]:
+    attributes = dict(node.attributes)
+    for name, attribute in node.attributes.items():
+        if name in _TYPE_ATTRIBUTES and attribute.i == TensorProto.BFLOAT16:
+            attributes[name] = helper.make_attribute(name, TensorProto.FLOAT)
+        elif attribute.t.data_type == TensorProto.BFLOAT16:
+            attributes[name] = helper.make_attribute(name, numpy_helper.from_array(widen(Weight(attribute.t).array())))
+    return attributes
+
+
+def needs_rounding(node: Node, value: Value | None) -> bool:
+    """False where an op only picks among values that are bfloat16 already."""
+    return value is not None and value.type == BF16 and node.kind not in _SELECTORS
+
+
+def finish(node: Node, outputs: list[Any]) -> list[Any]:
+    return [rounded(held) if needs_rounding(node, v) else held for v, held in zip(node.outputs, outputs, strict=False)]
+
+
+def to_carrier(value: Value, given: Any) -> Any:
+    """An input in the model's own type. Floats of another width are rounded to it."""
+    if isinstance(given, list):
+        return [widen(np.asarray(item)) for item in given]
+    dtype = numpy_type(value.type)
+    if dtype is None or given is None:
+        return given
+    with np.errstate(over="ignore"):
+        return widen(np.asarray(given).astype(dtype, copy=False))
+
+
+def from_carrier(value: Value, held: Any) -> Any:
+    if held is None or "bfloat16" not in (value.type or ""):
+        return held
+    return [item.astype(BFLOAT16) for item in held] if isinstance(held, list) else held.astype(BFLOAT16)
+
+
+def stored(value: Value) -> Any:
+    """The array of an initializer or a Constant."""
+    return widen(value.weight.array() if value.weight else dense(value.sparse))
+
+
+def dense(sparse: onnx.SparseTensorProto | None) -> Any:
+    assert sparse
+    values, indices = Weight(sparse.values).array(), Weight(sparse.indices).array()
+    array = np.zeros(sparse.dims, values.dtype)
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), sparse.dims)] = values
+    return array

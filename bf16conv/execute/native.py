@@ -1,0 +1,131 @@
+"""Runs a file as it is on a real runtime, with no emulation."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto
+
+from bf16conv.errors import Error, ExecutionError, brief
+from bf16conv.execute import ort
+from bf16conv.execute.carrier import to_carrier
+from bf16conv.execute.runner import Feed
+from bf16conv.model.graph import BF16, Model
+from bf16conv.model.save import save
+from bf16conv.model.types import numpy_type
+from bf16conv.numerics import BFLOAT16, widen
+
+
+@cache
+def openvino() -> Any:
+    # OpenVINO reports its own import unless this package is missing, and has no switch for that.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    try:
+        import openvino
+    except ImportError as error:
+        raise Error("OpenVINO is not installed; install bf16conv's extra `openvino`") from error
+    return openvino
+
+
+def cpu_has_bf16() -> bool:
+    return "BF16" in openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+@contextmanager
+def _blaming(model: Model, runtime: str) -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        raise
+    except Exception as error:  # the runtimes' exceptions share no base class
+        raise ExecutionError(f"{model.label}: {runtime} cannot run it: {brief(error)}") from error
+
+
+@contextmanager
+def _as_file(model: Model) -> Iterator[str]:
+    if model.path:
+        yield str(model.path)
+        return
+    with TemporaryDirectory() as folder:
+        save(model, path := Path(folder, "model.onnx"), external=None, inputs=[])
+        yield str(path)
+
+
+class OpenVinoRunner:
+    def __init__(self, model: Model, *, precision: str = "f32") -> None:
+        """`f32` honours the types in the file; OpenVINO's default would turn a float32 baseline into bfloat16."""
+        self.model, self._precision = model, precision
+        self._core = openvino().Core()
+        self._shapes: dict[str, tuple[int, ...]] | None = None
+        self._request: Any = None
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        ov, graph = openvino(), self.model.graph
+        given = {value: to_carrier(value, feed[value.name]) for value in graph.inputs if not value.overridable}
+        shapes = {value.name: np.shape(array) for value, array in given.items()}
+        with _blaming(self.model, "OpenVINO"):
+            if shapes != self._shapes:  # with dynamic shapes, its Casts do not round to nearest even
+                with _as_file(self.model) as path:
+                    network = self._core.read_model(path)
+                    read = {name for port in network.inputs for name in port.names}
+                    network.reshape({name: list(shape) for name, shape in shapes.items() if name in read})
+                    compiled = self._core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": self._precision})
+                self._request, self._shapes, self._read = compiled.create_infer_request(), shapes, read
+            tensors = {
+                v.name: ov.Tensor(a.astype(BFLOAT16).view(np.float16), list(a.shape), ov.Type.bf16)
+                if v.type == BF16
+                else a
+                for v, a in given.items()
+                if v.name in self._read
+            }
+            results = self._request.infer(tensors).to_tuple()
+        # A bfloat16 output comes back as float16 that holds its bits.
+        return {
+            v.name: widen(a.view(BFLOAT16)) if v.type == BF16 else a
+            for v, a in zip(graph.outputs, results, strict=True)
+        }
+
+
+class OrtRunner:
+    def __init__(self, model: Model, provider: str) -> None:
+        self.model = model
+        if not ort.installed() or provider not in ort.runtime().get_available_providers():
+            extra = "gpu" if provider.startswith("CUDA") else "cpu"
+            raise Error(f"ONNX Runtime's {provider} is not installed; install bf16conv's extra `{extra}`")
+        options = ort.runtime().SessionOptions()
+        options.log_severity_level = 4
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows the other
+        with _blaming(model, "ONNX Runtime"), _as_file(model) as path:
+            self._session = ort.runtime().InferenceSession(path, options, providers=[provider], enable_fallback=False)
+        if provider not in self._session.get_providers():
+            raise Error(f"ONNX Runtime could not start its {provider}; is there a GPU with a driver?")
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        values, graph = ort.runtime().OrtValue, self.model.graph
+        with _blaming(self.model, "ONNX Runtime"):
+            if all(value.type != BF16 for value in (*graph.inputs, *graph.outputs)):
+                return dict(zip((v.name for v in graph.outputs), self._session.run(None, dict(feed)), strict=True))
+            # `run` neither takes nor returns bfloat16.
+            arrays = {v: np.asarray(feed[v.name], numpy_type(v.type)) for v in graph.inputs if v.name in feed}
+            given = {
+                v.name: values.ortvalue_from_numpy_with_onnx_type(a.view(np.uint16), TensorProto.BFLOAT16)
+                if v.type == BF16
+                else values.ortvalue_from_numpy(a)
+                for v, a in arrays.items()
+            }
+            results = self._session.run_with_ort_values(None, given)
+            return {
+                v.name: _bf16_array(r) if v.type == BF16 else r.numpy()
+                for v, r in zip(graph.outputs, results, strict=True)
+            }
+
+
+def _bf16_array(result: Any) -> Any:
+    raw = ctypes.string_at(result.data_ptr(), result.tensor_size_in_bytes())
+    return widen(np.frombuffer(raw, BFLOAT16).reshape(result.shape()))

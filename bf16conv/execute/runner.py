@@ -1,0 +1,184 @@
+"""Runs a model: a flat loop over a dict of values."""
+
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bf16conv.errors import ExecutionError, brief
+from bf16conv.execute import carrier, control, noise
+from bf16conv.execute.engine import Engine, Kernel, conform, run_kernel
+from bf16conv.execute.fragment import fragment, operands
+from bf16conv.execute.ort import Session
+from bf16conv.execute.schedule import Stretch, schedule
+from bf16conv.model.graph import Graph, Model, Names, Node, Value, present
+from bf16conv.model.inference import infer_types
+from bf16conv.model.ops import RANDOM
+from bf16conv.normalise.builder import Builder
+from bf16conv.normalise.expand import EXPANSIONS
+from bf16conv.normalise.fused import EXPANSION_OPSET
+
+# A model whose weights, as float32, fit this keeps them in memory. A larger one reads them as it goes.
+RESIDENT_BYTES = 768 << 20
+_STREAMED_BYTES = 128 << 20
+
+Feed = Mapping[str, Any]
+Override = Callable[[Kernel, list[Any]], list[Any]]  # computes a node in place of its kernel
+
+
+class Event(NamedTuple):
+    node: Node
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+@dataclass
+class State:
+    """One run in progress. A copy resumes from the same place."""
+
+    values: dict[Value, Any]
+    stepwise: bool = False  # node by node, so that every tensor can be seen or changed
+    overrides: Mapping[Node, Override] = field(default_factory=dict)
+    position: int = 0
+    counts: Counter[Node] = field(default_factory=Counter)  # of iterations and random draws
+
+    def fork(self, overrides: Mapping[Node, Override]) -> "State":
+        return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides)
+
+
+class Runner:
+    def __init__(self, model: Model, engine: Engine) -> None:
+        self.model, self.engine = model, engine
+        self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
+        self._stored: dict[Value, Any] = {}
+        self._kernels: dict[Node, Kernel] = {}
+        self._schedules: dict[tuple[Graph, bool], list[Stretch]] = {}
+        # By order, since a conversion may rename a node but does not reorder it.
+        self._seeds = {node: i for i, node in enumerate(n for n in model.graph.walk() if n.kind in RANDOM)}
+
+    def run(self, feed: Feed) -> dict[str, Any]:
+        """The outputs by name, with bfloat16 held as float32."""
+        return self.finish(self.start(feed))
+
+    def start(self, feed: Feed, *, stepwise: bool = False) -> State:
+        given = (value for value in self.model.graph.inputs if value.name in feed or not value.overridable)
+        return State({value: carrier.to_carrier(value, feed.get(value.name)) for value in given}, stepwise)
+
+    def events(self, state: State, stop: int | None = None) -> Iterator[Event]:
+        """Run the top-level steps up to `stop`."""
+        try:
+            for stretch in self.steps(self.model.graph, state.stepwise)[state.position : stop]:
+                yield from self._stretch(stretch, state)
+                state.position += 1
+        except ExecutionError as error:
+            raise type(error)(f"{self.model.label}: {error}") from error
+
+    def advance(self, state: State, stop: int | None = None) -> None:
+        deque(self.events(state, stop), maxlen=0)
+
+    def finish(self, state: State) -> dict[str, Any]:
+        self.advance(state)
+        return {value.name: self.read(value, state) for value in self.model.graph.outputs}
+
+    def steps(self, graph: Graph, stepwise: bool) -> list[Stretch]:
+        if (graph, stepwise) not in self._schedules:
+            budget = RESIDENT_BYTES if self._resident else _STREAMED_BYTES
+            self._schedules[graph, stepwise] = schedule(graph, lambda n: not stepwise and self._joins(n), budget)
+        return self._schedules[graph, stepwise]
+
+    def read(self, value: Value | None, state: State) -> Any:
+        return None if value is None else state.values[value] if value in state.values else self.constant(value)
+
+    def constant(self, value: Value) -> Any:
+        if value in self._stored:
+            return self._stored[value]
+        try:
+            array = carrier.stored(value)
+        except (ValueError, IndexError, MemoryError) as error:
+            raise ExecutionError(f"tensor {value.name!r} cannot be built: {brief(error)}") from error
+        if self._resident or array.nbytes < 4096:
+            self._stored[value] = array
+        return array
+
+    def kernel(self, node: Node) -> Kernel:
+        if node not in self._kernels:
+            self._kernels[node] = self.engine.kernel(node, self._as_graph)
+        return self._kernels[node]
+
+    def _joins(self, node: Node) -> bool:
+        same_opset = node.version == self.model.opsets[node.domain]
+        return same_opset and not node.bodies and self.engine.uses_runtime(node)
+
+    def _stretch(self, stretch: Stretch, state: State) -> Iterator[Event]:
+        if len(stretch.nodes) > 1 and not stretch.refused and stretch.outputs:
+            self._as_session(stretch, state)
+        if len(stretch.nodes) == 1 or stretch.refused:
+            parts = [stretch]
+            if stretch.refused:
+                parts = schedule(Graph([], stretch.outputs, stretch.nodes), lambda node: False, 0)
+            for part in parts:
+                yield from self._node(part.nodes[0], state)
+                _drop(part.expired, state)
+        _drop(stretch.expired, state)
+
+    def _as_session(self, stretch: Stretch, state: State) -> None:
+        small = [value for value in stretch.inputs if value.constant and not value.constant.is_large]
+        fed = {v: self.read(v, state) for v in stretch.inputs if not v.constant or v.constant.is_large}
+        try:
+            if stretch.session is None:
+                constants = {value: self.constant(value) for value in small}
+                # Opset 22 only added bfloat16, which is gone here, and some ops have no kernel there.
+                opsets = self.model.opsets | {"": 21 if self.model.opset in {0, 22} else self.model.opset}
+                model = fragment(stretch.nodes, fed, stretch.outputs, opsets, constants=constants, rounding=True)
+                stretch.session = Session(model)
+            results = stretch.session.run(None, {value.name: held for value, held in fed.items()})
+        except Exception:  # node by node, it either runs or names the node that fails
+            stretch.refused = True
+        else:
+            state.values.update(zip(stretch.outputs, results, strict=True))
+
+    def _node(self, node: Node, state: State) -> Iterator[Event]:
+        if node.kind in control.INTERPRETED:
+            inputs = [self.read(value, state) for value in node.inputs]
+            outputs = yield from control.interpret(node, inputs, lambda g, x: self._call(g, x, state), state.counts)
+        else:
+            inputs = [self.read(value, state) for value in operands(node)]
+            kernel = self._drawing(node, state) if node.kind in RANDOM else self.kernel(node)
+            if override := state.overrides.get(node):
+                outputs = override(lambda given: run_kernel(node, kernel, given), inputs)
+            else:
+                outputs = carrier.finish(node, run_kernel(node, kernel, inputs))
+        state.values.update((value, held) for value, held in zip(node.outputs, outputs, strict=False) if value)
+        yield Event(node, inputs, outputs)
+
+    def _call(self, body: Graph, inputs: list[Any], state: State) -> Generator[Event, None, list[Any]]:
+        state.values.update(zip(body.inputs, inputs, strict=True))
+        for stretch in self.steps(body, state.stepwise):
+            yield from self._stretch(stretch, state)
+        return [self.read(value, state) for value in body.outputs]
+
+    def _drawing(self, node: Node, state: State) -> Kernel:
+        state.counts[node] += 1
+        seed = (self._seeds[node], state.counts[node])
+        return lambda inputs: conform(node, tuple(noise.draw(node, np.random.default_rng(seed), inputs)))
+
+    def _as_graph(self, node: Node) -> Kernel:
+        builder = Builder(node, EXPANSION_OPSET, Names(), Names())
+        EXPANSIONS[node.kind](builder)
+        graph = Graph(present(node.inputs), present(node.outputs), builder.nodes)
+        definition = Model(graph, {"": EXPANSION_OPSET}, type(self.model.source)(), {})
+        infer_types(definition)
+        runner = Runner(definition, self.engine)
+
+        def compute(inputs: list[Any]) -> list[Any]:
+            results = runner.run({value.name: held for value, held in zip(node.inputs, inputs, strict=True) if value})
+            return [value and results[value.name] for value in node.outputs]
+
+        return compute
+
+
+def _drop(values: list[Value], state: State) -> None:
+    for value in values:
+        state.values.pop(value, None)

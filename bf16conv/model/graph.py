@@ -1,0 +1,183 @@
+"""The linked form of a model. Values are objects, so scopes and shadowed names need no care downstream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import onnx
+from onnx import helper
+
+from bf16conv.model.signatures import Signature, standard_signature
+from bf16conv.model.weights import Weight
+from bf16conv.numerics import Array
+
+FLOAT = "tensor(float)"
+BF16 = "tensor(bfloat16)"
+
+# The doc string of every Cast and clamp that a conversion adds.
+INSERTED = "added by bf16conv"
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    name: str  # unique in the whole model
+    type: str | None = None  # as schemas spell it; None if nothing tells
+    info: onnx.ValueInfoProto | None = None
+    weight: Weight | None = None
+    sparse: onnx.SparseTensorProto | None = None
+    overridable: bool = False  # an input whose initializer is only its default
+    producer: Node | None = field(default=None, repr=False)
+
+    @property
+    def constant(self) -> Weight | None:
+        return None if self.overridable else self.weight
+
+    @property
+    def is_real(self) -> bool:
+        """It holds floating numbers of any width, also inside a container."""
+        return self.type is not None and ("float" in self.type or "double" in self.type)
+
+    def small_constant(self) -> Array | None:
+        weight = self.constant
+        return weight.array() if weight and not weight.is_large else None
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    id: str
+    op: str
+    domain: str
+    version: int  # the opset that the node is written in
+    inputs: list[Value | None]
+    outputs: list[Value | None]
+    attributes: dict[str, onnx.AttributeProto] = field(default_factory=dict)
+    bodies: dict[str, Graph] = field(default_factory=dict)
+    origins: tuple[str, ...] = ()  # ids and op types of the calls and fused nodes that it came out of
+    source: onnx.NodeProto | None = None  # holds the doc string and metadata
+
+    def __post_init__(self) -> None:
+        for value in self.outputs:
+            if value:
+                value.producer = self
+
+    @property
+    def kind(self) -> str:
+        """The op with its domain, so that a foreign op is never taken for a standard one of the same name."""
+        return f"{self.domain}::{self.op}" if self.domain else self.op
+
+    @property
+    def inserted(self) -> bool:
+        return self.source is not None and self.source.doc_string == INSERTED
+
+    def input(self, index: int) -> Value | None:
+        return self.inputs[index] if index < len(self.inputs) else None
+
+    def output(self, index: int) -> Value | None:
+        return self.outputs[index] if index < len(self.outputs) else None
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """An attribute as a Python value."""
+        if name not in self.attributes:
+            return default
+        return _decoded(helper.get_attribute_value(self.attributes[name]))
+
+    def set(self, name: str, value: Any) -> None:
+        self.attributes[name] = helper.make_attribute(name, value)
+
+    def reads(self) -> list[Value]:
+        """Its inputs, and what its bodies take from outer scopes."""
+        found = present(self.inputs)
+        for body in self.bodies.values():
+            own = set(body.values())
+            wanted = [*(value for node in body.nodes for value in node.reads()), *body.outputs]
+            found += dict.fromkeys(value for value in wanted if value not in own)
+        return found
+
+
+@dataclass(eq=False, slots=True)
+class Graph:
+    inputs: list[Value]
+    outputs: list[Value]
+    nodes: list[Node]  # in an order that runs
+    initializers: list[Value] = field(default_factory=list)
+    source: onnx.GraphProto | None = None
+
+    def values(self) -> Iterator[Value]:
+        """The values that this scope defines."""
+        yield from self.inputs
+        yield from (value for value in self.initializers if not value.overridable)
+        for node in self.nodes:
+            yield from present(node.outputs)
+
+    def scopes(self) -> Iterator[Graph]:
+        yield self
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.scopes()
+
+    def walk(self) -> Iterator[Node]:
+        """Every node at any depth, each after its bodies."""
+        for node in self.nodes:
+            for body in node.bodies.values():
+                yield from body.walk()
+            yield node
+
+
+@dataclass(eq=False, slots=True)
+class Model:
+    graph: Graph
+    opsets: dict[str, int]
+    source: onnx.ModelProto
+    declared: Mapping[str, Signature]  # ops that ONNX does not define, by kind
+    path: Path | None = None
+
+    @property
+    def label(self) -> str:
+        return str(self.path or "the model")
+
+    @property
+    def opset(self) -> int:
+        return self.opsets.get("", 0)
+
+    def signature(self, node: Node, opset: int | None = None) -> Signature | None:
+        """The node's types, as written or as they would be at another version of the default domain."""
+        version = opset if opset and not node.domain else node.version
+        return standard_signature(node.domain, node.op, version) or self.declared.get(node.kind)
+
+    def values(self) -> Iterator[Value]:
+        return (value for scope in self.graph.scopes() for value in scope.values())
+
+    def weights(self) -> Iterator[Weight]:
+        return (value.weight for value in self.values() if value.weight)
+
+    def files(self) -> list[Path]:
+        """The model's file and its data files."""
+        return list(dict.fromkeys(file for file in (self.path, *(w.file for w in self.weights())) if file))
+
+
+class Names:
+    """Hands out names that nothing else has."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._next = dict.fromkeys(taken, 2)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._next:
+            name = f"{wanted}_{self._next[wanted]}"
+            self._next[wanted] += 1
+        self._next[name] = 2
+        return name
+
+
+def present(values: Iterable[Value | None]) -> list[Value]:
+    return [value for value in values if value is not None]
+
+
+def _decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decoded(item) for item in value]
+    return value.decode(errors="replace") if isinstance(value, bytes) else value

@@ -1,0 +1,63 @@
+"""Saves a model as one file, or streams its weights into a data file beside it."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+from google.protobuf.message import EncodeError
+from onnx import TensorProto
+
+from bf16conv import progress
+from bf16conv.errors import Error
+from bf16conv.files import check_writable, replacing
+from bf16conv.model.graph import Model
+from bf16conv.model.weights import Weight
+from bf16conv.model.write import store_inline, to_proto
+
+SINGLE_FILE_LIMIT = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)  # the graph needs room too
+_ALIGNMENT = 64
+
+
+def data_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.data")
+
+
+def save(model: Model, path: Path, *, external: bool | None, inputs: list[Path]) -> list[Path]:
+    """Write the model without touching `inputs`, and return the files written. None means external if need be."""
+    weights = list(model.weights())
+    too_large = sum(weight.nbytes for weight in weights) > SINGLE_FILE_LIMIT
+    if external is False and too_large:
+        raise Error(f"{path}: a model over 2 GB cannot be a single file")
+    external = external or too_large
+    check_writable(path, inputs)
+    paths = [data_path(path), path] if external and any(map(_goes_outside, weights)) else [path]
+    check_writable(paths[0], inputs)
+    with replacing(*paths) as files:
+        total = sum(weight.nbytes for weight in weights)
+        store = _DataFile(files[0], paths[0].name, total).store if len(paths) > 1 else store_inline
+        try:
+            files[-1].write(to_proto(model, store).SerializeToString())
+        except EncodeError as error:
+            raise Error(f"{path}: the model does not fit one 2 GB file; save it with external data") from error
+    return paths
+
+
+def _goes_outside(weight: Weight) -> bool:
+    return weight.is_large and weight.data_type != TensorProto.STRING
+
+
+class _DataFile:
+    def __init__(self, file: BinaryIO, name: str, total: int) -> None:
+        self._file, self._name, self._total = file, name, total
+
+    def store(self, weight: Weight, tensor: TensorProto) -> None:
+        if not _goes_outside(weight):
+            store_inline(weight, tensor)
+            return
+        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        tensor.data_location = TensorProto.EXTERNAL
+        for key, entry in (("location", self._name), ("offset", self._file.tell()), ("length", weight.nbytes)):
+            tensor.external_data.add(key=key, value=str(entry))
+        for chunk in weight.chunks():
+            self._file.write(chunk.data)
+            progress.advance("Writing weights", self._file.tell(), self._total)

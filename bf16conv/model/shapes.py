@@ -1,0 +1,66 @@
+"""Shapes from ONNX's inference, run on a copy of the model that holds no weights."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+
+import onnx
+from onnx import shape_inference
+
+from bf16conv.model.graph import Model, Value
+from bf16conv.model.weights import Weight
+from bf16conv.model.write import store_inline, to_proto
+
+Shape = tuple[int | None, ...]
+TYPICAL_AXIS = 128  # stands in for a dynamic axis, other than the batch, when work is estimated
+
+
+def declared_shape(info: onnx.ValueInfoProto | None) -> Shape | None:
+    if info is None or not info.type.tensor_type.HasField("shape"):
+        return None
+    dims = info.type.tensor_type.shape.dim
+    return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
+
+
+def infer_shapes(model: Model, *, typical: bool = False) -> dict[Value, Shape]:
+    """What follows from the inputs alone; other declared shapes may be stale. `typical` fixes the dynamic axes."""
+    proto = to_proto(model, _store_if_small)
+    for graph in _graphs(proto.graph):
+        del graph.sparse_initializer[:]
+        passed_through = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
+        for infos in (graph.output, graph.value_info):
+            for index in reversed(range(len(infos))):
+                if infos[index].name in passed_through and (infos is graph.value_info or graph is proto.graph):
+                    del infos[index]
+                elif infos[index].type.HasField("tensor_type"):
+                    infos[index].type.tensor_type.ClearField("shape")
+    for info in proto.graph.input:
+        for axis, dim in enumerate(info.type.tensor_type.shape.dim):
+            if not dim.HasField("dim_value") or dim.dim_value < 0:
+                dim.ClearField("dim_value")
+                if typical:
+                    dim.dim_value = TYPICAL_AXIS if axis else 1
+    # Shapes only refine estimates and declarations; types do not depend on them.
+    with suppress(shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
+        proto = shape_inference.infer_shapes(proto, data_prop=True)
+    named = {i.name: i for graph in _graphs(proto.graph) for i in (*graph.output, *graph.value_info, *graph.input)}
+    found: dict[Value, Shape] = {}
+    for value in model.values():
+        shape = tuple(value.constant.proto.dims) if value.constant else declared_shape(named.get(value.name))
+        if shape is not None:
+            found[value] = shape
+    return found
+
+
+def _store_if_small(weight: Weight, tensor: onnx.TensorProto) -> None:
+    if weight.is_large:
+        tensor.data_location = onnx.TensorProto.EXTERNAL
+    else:
+        store_inline(weight, tensor)
+
+
+def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.GRAPH:
+                yield from _graphs(attribute.g)

@@ -1,0 +1,182 @@
+"""Raises the default domain's opset without changing a result.
+
+onnx.version_converter drops functions and metadata, loses node identities, and gets some ops wrong.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+
+import numpy as np
+
+from bf16conv.model.graph import Model, Node, Value, present
+from bf16conv.model.inference import infer_types
+from bf16conv.model.shapes import Shape, infer_shapes
+from bf16conv.model.signatures import standard_signature
+from bf16conv.normalise.builder import Builder, Operand, replace_nodes
+
+OLDEST = 7
+NEWEST = 29  # the newest opset whose changes are covered below
+
+_RENAMED = {"Upsample": (10, "Resize"), "Scatter": (11, "ScatterElements")}
+_SOFTMAXES = {"Softmax", "LogSoftmax", "Hardmax"}
+_REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
+_BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
+    "Clip": (11, ("min", "max")),
+    "Dropout": (12, ("ratio",)),
+    "Pad": (11, ("pads", "value")),
+    "Slice": (10, ("starts", "ends", "axes")),
+    "Split": (13, ("split",)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "ReduceSum"), (13, ("axes",))),
+    **{f"Reduce{name}": (18, ("axes",)) for name in _REDUCTIONS},
+}
+
+
+def name_at(node: Node, opset: int) -> str:
+    """The node's kind once the model is at `opset`."""
+    since, name = _RENAMED.get(node.kind, (0, node.kind))
+    return name if opset >= since else node.kind
+
+
+def obstacle(model: Model, opset: int) -> str | None:
+    """Why the model cannot be raised to `opset`, if it cannot."""
+    if 0 < model.opset < OLDEST:
+        return f"opsets before {OLDEST} broadcast differently"
+    read = cache(partial(_values_read, model))
+    for node in model.graph.walk():
+        if not node.domain and node.version < opset and (problem := _problem(model, node, opset, read)):
+            return f"{node.op} at {node.id} {problem}"
+    return None
+
+
+def raise_opset(model: Model, opset: int) -> None:
+    """Changes the model. `obstacle` must have found none."""
+    shapes = cache(partial(infer_shapes, model))
+    if any(_needs_rank(node, opset) for node in model.graph.walk()):
+        shapes()  # while the model is still of one opset
+    replace_nodes(model, opset, lambda builder: _adapt(builder, shapes))
+    model.opsets[""] = opset
+    infer_types(model)
+
+
+def _values_read(model: Model) -> set[Value]:
+    scopes = list(model.graph.scopes())
+    return {v for scope in scopes for v in scope.outputs} | {v for n in model.graph.walk() for v in present(n.inputs)}
+
+
+def _problem(model: Model, node: Node, opset: int, read: Callable[[], set[Value]]) -> str | None:
+    old, new = model.signature(node), standard_signature("", name_at(node, opset), opset)
+    if old is None:
+        return "has no schema, and experimental ops ended at opset 10" if node.version < 10 else None
+    if new is None or new is old or (new.since == old.since and new.since <= node.version):
+        return None
+
+    def crosses(version: int) -> bool:
+        return node.version < version <= opset
+
+    match node.op:
+        case "Scan" if crosses(9):
+            return "has a batch axis, which opset 9 removed"
+        case "BatchNormalization" if not node.get("spatial", 1):
+            return "is not spatial, which opset 9 removed"
+        case "BatchNormalization" if crosses(14) and any(node.outputs[1:]):
+            return "has training outputs, which opset 14 changed"
+        case "Dropout" if crosses(10) and node.output(1) in read():
+            return "has a float mask, which opset 10 made boolean"
+        case "Resize" if crosses(13) and node.get("coordinate_transformation_mode") == "tf_half_pixel_for_nn":
+            return "uses tf_half_pixel_for_nn, which opset 13 removed"
+        case "Resize" if node.version == 10 and _nearest_mode(node) is None:
+            return "may both shrink and grow, which opset 10 rounds in different ways"
+    for index, value in enumerate(node.inputs[:1] if node.op in {"Resize", "Upsample"} else node.inputs):
+        if value and value.type and "map(" not in value.type and value.type not in new.allowed[new.input(index)]:
+            return f"takes no {value.type} at opset {opset}"
+    return None
+
+
+def _nearest_mode(node: Node) -> str | None:
+    """How an old Resize or Upsample rounds coordinates: down when it grows an axis, up when it shrinks one."""
+    if node.op == "Upsample" or node.get("mode", "nearest") != "nearest":
+        return "floor"
+    scales = node.inputs[1].small_constant() if node.inputs[1] else None
+    if scales is None:
+        return None
+    return "floor" if (scales >= 1).all() else "ceil" if (scales <= 1).all() else None
+
+
+def _needs_rank(node: Node, opset: int) -> bool:
+    return node.kind in _SOFTMAXES and node.version < 13 <= opset and node.get("axis", 1) != -1
+
+
+def _adapt(b: Builder, shapes: Callable[[], Mapping[Value, Shape]]) -> None:
+    node = b.node
+    if node.domain or node.version >= b.version:
+        return
+    written, flattens = node.version, _needs_rank(node, b.version)
+
+    def crosses(version: int) -> bool:
+        return written < version <= b.version
+
+    def append_inputs(*operands: Operand) -> None:
+        node.inputs += [b.operand(operand) for operand in operands]
+        while node.inputs[-1] is None:
+            node.inputs.pop()
+
+    def take(name: str, default: Operand = None) -> Operand:
+        value: Operand = node.get(name, default)
+        node.attributes.pop(name, None)
+        return value
+
+    since, names = _BECAME_INPUTS.get(node.op, (0, ()))
+    if crosses(since):
+        append_inputs(*[None if (value := take(name)) == [] and name == "axes" else value for name in names])
+    match node.op:
+        case "BatchNormalization":
+            take("spatial")
+            if crosses(14):
+                del node.outputs[1:]
+        case "Dropout" if crosses(10):
+            del node.outputs[1:]
+        case "TopK" if crosses(10):
+            append_inputs(np.array([take("k")], np.int64))
+        case "Upsample" | "Resize" if written < 11:
+            if written < 9:
+                append_inputs(np.array(take("scales"), np.float32))
+            if crosses(11):
+                node.set("nearest_mode", _nearest_mode(node))
+                node.set("coordinate_transformation_mode", "asymmetric")
+                node.inputs.insert(1, None if b.version >= 13 else b.operand(np.zeros(0, np.float32)))
+        case "RoiAlign" if crosses(16):
+            node.set("coordinate_transformation_mode", "output_half_pixel")
+        case "Split" if crosses(18) and not node.input(1):
+            node.set("num_outputs", len(node.outputs))
+        case "DFT" if crosses(20):
+            append_inputs(*[None] * (2 - len(node.inputs)), take("axis", 1))
+        case "GridSample" if crosses(20):
+            node.set("mode", node.get("mode", "bilinear").removeprefix("bi"))
+        case "GroupNormalization" if crosses(21):
+            node.inputs[1:] = [_per_channel(b, per_group) for per_group in node.inputs[1:]]
+    node.op, node.version = name_at(node, b.version), b.version
+    if flattens and (x := node.inputs[0]):
+        _flatten_softmax(b, shapes().get(x))
+    else:
+        b.nodes.append(node)
+
+
+def _per_channel(b: Builder, per_group: Value | None) -> Value:
+    channels = b("Shape", b.node.inputs[0], start=1, end=2)
+    repeats = b("Concat", [1], b("Div", channels, [b.node.get("num_groups")]), axis=0)
+    return b("Reshape", b("Expand", b("Unsqueeze", per_group, [1]), repeats), [-1])
+
+
+def _flatten_softmax(b: Builder, shape: Shape | None) -> None:
+    """Before opset 13, a Softmax ran over all the axes from `axis` on."""
+    node = b.node
+    axis, x, y = node.get("axis", 1), node.inputs[0], node.outputs[0]
+    if shape is not None and axis == len(shape) - 1:
+        node.set("axis", axis)
+        b.nodes.append(node)
+        return
+    flat = b.value("flat")
+    node.inputs, node.outputs, flat.producer = [b("Flatten", x, axis=axis)], [flat], node
+    node.set("axis", -1)
+    b.nodes.append(node)
+    b("Reshape", flat, b("Shape", x), into=y)

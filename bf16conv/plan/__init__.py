@@ -1,0 +1,1 @@
+"""Decides the precision of every node and weight. It changes nothing."""

@@ -1,0 +1,111 @@
+"""Chooses the opset: the lowest that gives the bfloat16 worth having and costs the target no kernel."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from bf16conv.model.graph import Model, Node, present
+from bf16conv.model.shapes import infer_shapes
+from bf16conv.model.signatures import standard_signature
+from bf16conv.model.work import estimated_dims, estimated_multiply_adds
+from bf16conv.normalise.opset import NEWEST, name_at, obstacle
+from bf16conv.plan.classes import Analysis, Classed
+from bf16conv.plan.flow import Step
+from bf16conv.plan.legality import FIRST_OPSET, Legality, Switch, kernel_types
+from bf16conv.plan.options import Options
+from bf16conv.plan.planner import Planner
+from bf16conv.rulebook.targets import Target
+
+# How far a light op may raise the opset. Runtimes have all of 16; from 22 on they start to lack kernels.
+_FOLLOWER_LIMIT = 16
+_LIGHT_LIMIT = 22
+
+# A float crosses PCIe (12 GB/s) in the time that bfloat16 saves on about 5,000 multiply-adds (20 T/s).
+_MULTIPLY_ADDS_PER_MOVED_ELEMENT = 5000
+
+
+@dataclass(frozen=True)
+class OpsetChoice:
+    opset: int
+    notes: list[str]
+
+
+def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
+    model, target = analysis.model, options.target
+    legality, needs = Legality(model, target), {}
+    current = max(model.opset, 1)
+
+    def first_legal(step: Step, classed: Classed) -> int:
+        limit = (
+            NEWEST
+            if classed.heavy or classed.by_user
+            else _LIGHT_LIMIT
+            if classed.class_ == "bf16"
+            else _FOLLOWER_LIMIT
+        )
+        candidates = range(current, min(limit, target.max_opset) + 1) if classed.class_ != "fp32" else ()
+        needs[step] = next((v for v in candidates if isinstance(legality.switch(step, v), Switch)), current)
+        return needs[step]
+
+    trial = Planner(analysis, options, first_legal)
+    gains = {step: needs[step] for step in trial.classes if step in trial.painting.bf16 and needs[step] > current}
+    wanted = set(gains.values())
+    if current < FIRST_OPSET and (trial.layout().values or trial.layout().uses):
+        wanted.add(FIRST_OPSET)
+    notes = []
+    for opset in sorted(wanted, reverse=True):
+        steps = [step for step, needed in gains.items() if needed == opset]
+        moved = _losing_kernels(model, target, opset, fallback=False)
+        problem = obstacle(model, opset) or _lost_kernel(model, target, opset)
+        if not problem and moved and not any(trial.classes[step].by_user for step in steps):
+            problem = _not_worth_moving(model, target, moved, [step.node for step in steps])
+        if not problem:
+            if moved and target.fallback:
+                notes.append(
+                    f"Warning: at opset {opset}, {_counted(moved)} run on {target.fallback.name}, not on {target.name}."
+                )
+            return OpsetChoice(opset, notes)
+        cost = f"{_counted([step.node for step in steps])} stay" if steps else "the weights stay"
+        notes.append(f"The opset cannot be raised to {opset}, so {cost} float32: {problem}.")
+    return OpsetChoice(model.opset, notes)
+
+
+def _losing_kernels(model: Model, target: Target, opset: int, *, fallback: bool) -> list[Node]:
+    if target.kernels is None:
+        return []
+    runs = target.runs if fallback else target.has_kernel
+    lost = []
+    for node in model.graph.walk():
+        old, new = model.signature(node), standard_signature(node.domain, name_at(node, opset), opset)
+        if node.domain or not old or not new:
+            continue
+        before = kernel_types(node, old)
+        after = kernel_types(node, new) if node.op not in {"Resize", "Upsample"} else {}
+        if runs(node.kind, old.since, before) and not runs(name_at(node, opset), new.since, after):
+            lost.append(node)
+    return lost
+
+
+def _lost_kernel(model: Model, target: Target, opset: int) -> str | None:
+    lost = _losing_kernels(model, target, opset, fallback=True)
+    return f"{target.name} has no {lost[0].op} there" if lost else None
+
+
+def _not_worth_moving(model: Model, target: Target, moved: list[Node], gained: list[Node]) -> str | None:
+    shapes = infer_shapes(model, typical=True)
+    crossing = (value for node in moved for value in present((*node.inputs, *node.outputs)) if not value.constant)
+    cost = _MULTIPLY_ADDS_PER_MOVED_ELEMENT * sum(math.prod(estimated_dims(value, shapes)) for value in crossing)
+    gain = sum(estimated_multiply_adds(node, shapes) for node in gained)
+    if gain > cost or not target.fallback:
+        return None
+    return (
+        f"{_counted(moved)} would move to {target.fallback.name}, at an estimated {cost / max(gain, 1):.1f} times "
+        f"the time saved. --force-bf16 {gained[0].op if gained else 'MatMul'} raises it all the same"
+    )
+
+
+def _counted(nodes: list[Node]) -> str:
+    return (
+        ", ".join(f"{count} {op}" for op, count in Counter(node.op for node in dict.fromkeys(nodes)).most_common(4))
+        + " node(s)"
+    )

@@ -1,0 +1,149 @@
+"""A report on one screen, verdict first. Every cell is a Text, so no name is ever read as markup."""
+
+import io
+import sys
+from collections.abc import Iterable, Sequence
+from typing import IO
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bf16conv.report import wording
+from bf16conv.report.wording import Content, number, percent, printable
+
+_COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
+_ROWS = 8
+
+
+def make_console(file: IO[str] | None = None) -> Console:
+    """Piped output is plain, and never wrapped, so that ids survive grep."""
+    file = file or sys.stdout
+    return Console(file=file, highlight=False, markup=False, emoji=False, width=None if file.isatty() else 10_000)
+
+
+def say(console: Console, line: str = "", style: str = "") -> None:
+    console.print(Text(printable(line), style), soft_wrap=True)
+
+
+def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    cells = [[printable(cell) for cell in row] for row in rows]
+    if console.is_terminal and len(cells) <= 500:
+        table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+        for title in header:
+            table.add_column(title, overflow="fold")
+        for row in cells:
+            table.add_row(*map(Text, row))
+        console.print(table)
+        return
+    # rich lays out a long table slowly.
+    widths = [min(max(map(len, column)), 60) for column in zip(header, *cells, strict=True)]
+    for line in (header, *cells):
+        console.file.write(
+            "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip() + "\n"
+        )
+
+
+def as_text(report: Content) -> str:
+    print_report(make_console(buffer := io.StringIO()), report)
+    return buffer.getvalue()
+
+
+def print_report(console: Console, report: Content) -> None:
+    verdict, conversion = report["verdict"], report["conversion"]
+    headline = f"{verdict.upper()}{'ED' if verdict in {'pass', 'fail'} else ''}"
+    say(console, f"{headline} {wording.basis(report)}" if report["outputs"] else headline, f"bold {_COLOURS[verdict]}")
+    for finding in report["findings"][:_ROWS]:
+        say(console, f"  {finding}", _COLOURS[verdict])
+    if report["outputs"]:
+        _outputs(console, report)
+    if report["layers"]:
+        _blame(console, report)
+    if report["tuning"]:
+        _tuning(console, report["tuning"])
+    if conversion:
+        _conversion(console, report)
+
+
+def _outputs(console: Console, report: Content) -> None:
+    outputs = report["outputs"]
+    if len(outputs) > 2 * _ROWS:
+        outputs = sorted(outputs, key=lambda output: -(output["rel_l2"] or 0))[:_ROWS]
+    columns = {
+        "output": [o["name"] for o in outputs],
+        "rel L2": [percent(o["rel_l2"]) for o in outputs],
+        "SNR dB": [number(o["snr_db"]) for o in outputs],
+        "cosine": [number(o["cosine"], 6) for o in outputs],
+        "max abs": [number(o["max_abs"]) for o in outputs],
+        "mean abs": [number(o["mean_abs"]) for o in outputs],
+        "top-1": [percent(o["top1"]) for o in outputs],
+        "top-5": [percent(o["top5"]) for o in outputs],
+        "also": [wording.oddities(o) or "-" for o in outputs],
+    }
+    shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"} or title == "output"}
+    say(console)
+    print_table(console, list(shown), zip(*shown.values(), strict=True))
+    if hidden := len(report["outputs"]) - len(outputs):
+        say(console, f"and {hidden} outputs with smaller errors")
+    worst = max(outputs, key=lambda output: output["worst_rel_l2"] or 0)
+    if report["batches"] > 1 and worst["worst_rel_l2"]:
+        say(console, f"Worst batch: {worst['worst_batch']}, at {percent(worst['worst_rel_l2'])}")
+    if passing := wording.passing(report):
+        say(console, passing)
+    if report["conversion"] and not report["tuning"] and report["verdict"] != "pass":
+        say(console, "To keep the nodes to blame in float32, convert with --tune --data PATH --tolerance X")
+
+
+def _blame(console: Console, report: Content) -> None:
+    say(console)
+    if report["first_non_finite"]:
+        say(console, f"First new NaN or Inf: {report['first_non_finite']}", "red")
+    say(
+        console,
+        f"{len(report['layers']):,} tensors compared. Culprits, by the output error that each makes alone:",
+        "bold",
+    )
+    for culprit in report["culprits"][:5]:
+        say(console, f"{percent(culprit['effect']):>8}  {culprit['node']} ({culprit['op']})")
+        say(console, f"{'':10}{culprit['cause']}: {culprit['detail']}")
+        say(console, f"{'':10}{wording.fix(culprit)}", "dim")
+    if not report["culprits"]:
+        say(console, "  none: no rounding at a paired node reaches an output")
+
+
+def _tuning(console: Console, tuning: Content) -> None:
+    say(console)
+    for line in wording.tuning_lines(tuning):
+        say(console, line)
+    if moved := tuning["moved"]:
+        rows = [(percent(m["effect"]), percent(m["share"]), m["what"]) for m in moved[:5]]
+        print_table(
+            console, ["error alone", "of the work", f"moved to float32 ({min(len(moved), 5)} of {len(moved)})"], rows
+        )
+    if len(curve := tuning["curve"]) > 1:
+        shown = curve if len(curve) <= _ROWS else [curve[(len(curve) - 1) * i // (_ROWS - 1)] for i in range(_ROWS)]
+        header = ["bfloat16 share", *(percent(point["bf16_share"]) for point in shown)]
+        print_table(console, header, [[tuning["metric"], *(number(point["error"]) for point in shown)]])
+
+
+def _conversion(console: Console, report: Content) -> None:
+    conversion = report["conversion"]
+    say(console)
+    if "size_after" in conversion:
+        say(
+            console,
+            f"Wrote {report['bf16']}{', although it failed the check' if report['verdict'] == 'fail' else ''}",
+            "bold",
+        )
+    for title, line in wording.conversion_lines(conversion):
+        say(console, f"  {title:12} {line}")
+    groups = wording.by_reason(conversion["float32"])
+    for index, (reason, nodes) in enumerate(groups[:_ROWS]):
+        say(console, f"  {'' if index else 'Kept float32':12} {len(nodes)} x {reason}")
+    if groups[_ROWS:]:
+        say(console, f"  {'':12} and {len(groups) - _ROWS} more reasons; see `bf16conv explain`")
+    for note in conversion["notes"]:
+        say(console, note, "yellow")
+    for line in wording.runtime_lines(conversion):
+        say(console, line)

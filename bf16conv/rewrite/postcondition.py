@@ -1,0 +1,17 @@
+"""What must hold of every model that we write."""
+
+from bf16conv.errors import Error
+from bf16conv.model.graph import Model
+from bf16conv.model.inference import infer_types
+
+
+def check(converted: Model) -> None:
+    """Derive every type afresh from the signatures, and hold it against what the rewrite meant."""
+    meant = {value: value.type for value in converted.values()}
+    try:
+        infer_types(converted)
+    except Error as error:
+        raise AssertionError(f"the converted model breaks a schema: {error}") from error
+    for value, type_name in meant.items():
+        if value.type != type_name:
+            raise AssertionError(f"tensor {value.name!r} was meant to be {type_name}, but is {value.type}")

@@ -1,0 +1,1 @@
+"""Reads and writes rule files and target tables."""

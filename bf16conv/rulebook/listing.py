@@ -1,0 +1,31 @@
+"""The rules in force, for `bf16conv rules`."""
+
+from collections.abc import Iterable
+
+from bf16conv.errors import Error, suggest
+from bf16conv.rulebook.files import RuleSource, built_in, check_spelling, known_ops, preset_rules, read_rules
+from bf16conv.rulebook.rules import IDIOMS, Globs, PlacedRule
+
+
+def rules_in_force(preset: str | None, sources: Iterable[RuleSource], op: str | None) -> list[PlacedRule]:
+    """Weakest first. With `op`, only those that name it, or an idiom that it always is."""
+    user = read_rules(sources)
+    check_spelling(user)
+    rules = [*built_in("default").rules, *preset_rules(preset or user.options.get("preset", "balanced")), *user.rules]
+    if op is None:
+        return rules
+    name = op.rpartition("::")[2]
+    idioms = [idiom for idiom, ops in IDIOMS.items() if name in (idiom, *ops)]
+    found = [p for p in rules if p.matches_kind(name, p.rule.domain or "", idioms) and (p.rule.op or p.rule.idiom)]
+    if not any(name in p.ops.patterns for p in found) and not idioms and op not in (known := known_ops(user.ops)):
+        raise Error(f"unknown op {op!r}.{suggest(op, known)}")
+    return found
+
+
+def row(placed: PlacedRule) -> tuple[str, str, str, str]:
+    rule = placed.rule
+    lists = {"op": rule.op, "idiom": rule.idiom, "node": rule.node}
+    parts = [f"{key}: {', '.join(Globs(names).patterns)}" for key, names in lists.items() if names]
+    parts += [f"domain: {rule.domain!r}"] if rule.domain is not None else []
+    parts += [f"{name} = {value!r}" for name, value in rule.attribute.items()]
+    return rule.class_, placed.source, placed.reason, "; ".join(parts)

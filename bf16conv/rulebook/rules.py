@@ -1,0 +1,133 @@
+"""What a rule file holds: rules, declarations of foreign ops, and options."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Literal
+
+from bf16conv.errors import Error, suggest
+
+Class = Literal["bf16", "safe", "transparent", "fp32"]
+CLASSES: tuple[Class, ...] = ("bf16", "safe", "transparent", "fp32")
+# Each idiom, with the ops that are one on their own. The planner also finds their decomposed forms.
+IDIOMS: dict[str, tuple[str, ...]] = {
+    "Square": ("Square",),
+    "Sum": ("Sum", "ReduceSum"),
+    **{
+        name: (name, f"{name}WithNumSegments")
+        for name in ("SparseSegmentSqrtN", "SparseSegmentMean", "SparseSegmentSum")
+    },
+    "LayerNorm": ("LayerNormalization", "SkipLayerNormalization"),
+    "RMSNorm": ("RMSNormalization", "SimplifiedLayerNormalization", "SkipSimplifiedLayerNormalization"),
+    "Softmax": ("Softmax",),
+    "GELU": ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
+    "Lookup": (),
+}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NodeInfo:
+    """What a predicate is told about a node."""
+
+    id: str
+    op: str
+    domain: str
+    idioms: tuple[str, ...]
+    attributes: Mapping[str, Any]
+
+
+Predicate = Callable[[NodeInfo], bool]
+
+
+class Globs:
+    """Shell-style patterns. Each also matches itself to the letter, since ids may hold brackets."""
+
+    def __init__(self, patterns: str | Iterable[str]) -> None:
+        self.patterns = (patterns,) if isinstance(patterns, str) else tuple(patterns)
+        self._literal = frozenset(self.patterns)
+        wild = [fnmatch.translate(pattern) for pattern in self.patterns if re.search(r"[*?[]", pattern)]
+        self._wild = re.compile("|".join(wild)) if wild else None
+
+    def match(self, names: Iterable[str]) -> bool:
+        return any(name in self._literal or (self._wild and self._wild.match(name)) for name in names)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule:
+    """Puts the nodes that match all of its matchers in a class. A list matches if any entry does."""
+
+    class_: Class
+    reason: str = ""
+    op: str | Sequence[str] = ()
+    idiom: str | Sequence[str] = ()
+    domain: str | None = None
+    node: str | Sequence[str] = ()
+    attribute: Mapping[str, Any] = field(default_factory=dict)
+    when: Predicate | None = None
+
+    def __post_init__(self) -> None:
+        if self.class_ not in CLASSES:
+            hint = suggest(str(self.class_), CLASSES) or f" Use one of {', '.join(CLASSES)}."
+            raise Error(f"unknown class {self.class_!r}.{hint}")
+        if not (self.op or self.idiom or self.node or self.attribute or self.when) and self.domain is None:
+            raise Error('a rule needs a matcher: op, idiom, domain, node or attribute. op = "*" matches every node')
+
+
+@dataclass(frozen=True)
+class PlacedRule:
+    """A rule, ready to match, with where it came from."""
+
+    rule: Rule
+    source: str
+
+    @cached_property
+    def ops(self) -> Globs:
+        return Globs(self.rule.op)
+
+    @cached_property
+    def idioms(self) -> Globs:
+        return Globs(self.rule.idiom)
+
+    @cached_property
+    def nodes(self) -> Globs:
+        return Globs(self.rule.node)
+
+    @property
+    def reason(self) -> str:
+        return self.rule.reason or f"a rule in {self.source}"
+
+    def matches_kind(self, op: str, domain: str, idioms: Sequence[str]) -> bool:
+        """Whether the matchers that need no particular node agree."""
+        rule = self.rule
+        return (
+            (not rule.op or self.ops.match((op, f"{domain}::{op}", *idioms) if domain else (op, *idioms)))
+            and (not rule.idiom or self.idioms.match(idioms))
+            and (rule.domain is None or (rule.domain or "ai.onnx") == (domain or "ai.onnx"))
+        )
+
+
+@dataclass(frozen=True)
+class OpDeclaration:
+    domain: str
+    name: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    types: Mapping[str, Sequence[str]]
+
+    @property
+    def kind(self) -> str:
+        return f"{self.domain}::{self.name}" if self.domain else self.name
+
+
+@dataclass
+class RuleFile:
+    rules: list[PlacedRule] = field(default_factory=list)
+    ops: list[OpDeclaration] = field(default_factory=list)
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def extend(self, other: "RuleFile") -> None:
+        self.rules += other.rules
+        self.ops += other.ops
+        self.options |= other.options

@@ -1,0 +1,106 @@
+"""The target table format, version 1: which kernels a runtime has."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from bf16conv.errors import Error, suggest
+from bf16conv.files import StrPath
+from bf16conv.rulebook.tables import DATA, FLAG, NUMBER, RANGE, TABLE, TABLES, TEXT, TEXTS, check_table, check_version
+
+RUNTIMES = ("ort-cpu", "ort-cuda", "tensorrt", "openvino")
+TARGETS = ("onnx", *RUNTIMES)
+
+_TARGET = {
+    "version": NUMBER,
+    "name": TEXT,
+    "source": TEXT,
+    "note": TEXT,
+    "max_opset": NUMBER,
+    "weights_only": FLAG,
+    "fallback": TEXT,
+    "one_type": TEXTS,
+    "kernels": TABLE,
+}
+_KERNEL = {"opsets": RANGE, "types": TABLE}
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    name: str
+    source: str
+    max_opset: int
+    kernels: Mapping[str, list[dict[str, Any]]] | None = None  # None: whatever the schemas allow
+    note: str = ""
+    weights_only: bool = False
+    one_type: frozenset[str] = field(default_factory=frozenset)  # ops whose float operands must all agree
+    fallback: "Target | None" = None  # where a node with no kernel runs instead
+
+    def has_kernel(self, kind: str, since: int, types: Mapping[str, str]) -> bool:
+        """`types` gives "float" or "bfloat16" for the type parameters that hold either."""
+        if self.kernels is None:
+            return True
+        for kernel in self.kernels.get(kind, ()):
+            first, last = kernel.get("opsets", (since, since))
+            table = kernel.get("types", {})
+            if first <= since <= last and all(
+                name in table.get(parameter, table.get("*", ("float",))) for parameter, name in types.items()
+            ):
+                return True
+        return False
+
+    def runs(self, kind: str, since: int, types: Mapping[str, str]) -> bool:
+        return self.has_kernel(kind, since, types) or bool(self.fallback and self.fallback.runs(kind, since, types))
+
+
+def load_target(source: StrPath) -> Target:
+    name = os.fspath(source)
+    if name in TARGETS:
+        return _built_in(name)
+    if not os.path.exists(name):
+        hint = suggest(name, TARGETS) or f" Use one of {', '.join(TARGETS)}, or a target file."
+        raise Error(f"unknown target {name!r}.{hint}")
+    try:
+        table = json.loads(Path(name).read_bytes())
+        _check(table)
+    except OSError as error:
+        raise Error(f"{name}: cannot be read: {error.strerror}") from error
+    except ValueError as error:
+        raise Error(f"{name}: is not valid JSON: {error}") from error
+    except Error as error:
+        raise Error(f"{name}: {error}") from error
+    return _target(table)
+
+
+@cache
+def _built_in(name: str) -> Target:
+    return _target(json.loads((DATA / "targets" / f"{name}.json").read_bytes()))
+
+
+def _check(table: Any) -> None:
+    check_version(table)
+    check_table(table, _TARGET, required=["name", "source", "max_opset"])
+    if table.get("fallback", RUNTIMES[0]) not in RUNTIMES:
+        raise Error(f"'fallback' must be one of {', '.join(RUNTIMES)}")
+    kernels = table.get("kernels", {})
+    for entries in check_table(kernels, dict.fromkeys(kernels, TABLES)).values():
+        for entry in entries:
+            types = check_table(entry, _KERNEL).get("types", {})
+            check_table(types, dict.fromkeys(types, TEXTS))
+
+
+def _target(table: dict[str, Any]) -> Target:
+    return Target(
+        name=table["name"],
+        source=table["source"],
+        max_opset=table["max_opset"],
+        kernels=table.get("kernels"),
+        note=table.get("note", ""),
+        weights_only=table.get("weights_only", False),
+        one_type=frozenset(table.get("one_type", ())),
+        fallback=_built_in(table["fallback"]) if "fallback" in table else None,
+    )

@@ -1,0 +1,1 @@
+"""The search for the most bfloat16 that meets a tolerance."""
