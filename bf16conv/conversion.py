@@ -94,6 +94,7 @@ class Conversion:
             stored[value.type] += value.weight.size if value.weight else 0
         kept = [d for d in self.plan.nodes.values() if d.precision == "float32" and d.op != "Constant"]
         runtimes = [target] if target.kernels is not None else [load_target(name) for name in RUNTIMES]
+        stops = {runtime.name: what_stops(converted, self._prepared.opset_before, runtime) for runtime in runtimes}
         return {
             "preset": self._options.preset,
             "target": target.name,
@@ -103,7 +104,10 @@ class Conversion:
             "bf16_weight_share": stored[BF16] / total if (total := stored[BF16] + stored[FLOAT]) else None,
             "casts_added": _casts(converted) - _casts(self._original),
             "float32": [{"node": d.id, "op": d.op, "reason": d.reason} for d in kept],
-            "runtimes": [{"name": runtime.name, "stopped_by": what_stops(converted, runtime)} for runtime in runtimes],
+            "runtimes": [
+                {"name": name, "stopped_by": stop and stop.what, "target_helps": bool(stop and stop.target_helps)}
+                for name, stop in stops.items()
+            ],
             "notes": list(self.notes),
         }
 

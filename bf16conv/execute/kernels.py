@@ -76,11 +76,13 @@ def _pad(node: Node, x: Array, pads: Any = None, fill: Any = None, axes: Any = N
     return np.pad(x, np.maximum(widths, 0), constant_values=0 if fill is None else np.ravel(fill)[0])
 
 
-def _scatter_elements(node: Node, data: Array, indices: Array, updates: Array) -> Array:
+def _scatter_elements(node: Node, data: Array, indices: Array, updates: Array) -> Any:
+    combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}.get(node.get("reduction"))
+    if not combine and node.get("reduction", "none") != "none":
+        return NotImplemented
     where: list[Array] = list(np.indices(indices.shape, sparse=True))
     where[node.get("axis", 0)] = indices
     y = data.copy()
-    combine = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}.get(node.get("reduction"))
     if combine:
         combine.at(y, tuple(where), updates)
     else:

@@ -23,7 +23,7 @@ class Idioms:
                 self.names[node] += (name,)
 
     def normalises(self, node: Node) -> bool:
-        return "Norm" in node.op or node in self.statistics
+        return "Normalization" in node.op or node in self.statistics
 
 
 def find_idioms(flow: Flow) -> Idioms:

@@ -61,7 +61,7 @@ class Legality:
         wanted = {p for i, p in inputs.items() if i not in _SIDE_OPERANDS.get(step.kind, ())}
         if step.kind in _TYPED_BY_ATTRIBUTE or step.port or not signature.schema:
             wanted |= {p for p in outputs.values() if BF16 in signature.allowed[p]}
-        elif (node.bodies or not wanted.issuperset(outputs.values())) and "Norm" not in node.op:
+        elif (node.bodies or not wanted.issuperset(outputs.values())) and "Normalization" not in node.op:
             return f"the output type of {node.op} does not follow its inputs"
         able = {parameter for parameter in floats if BF16 in signature.allowed[parameter]}
         leading = next((parameter for parameter in floats if parameter in wanted), None)

@@ -93,7 +93,8 @@ def runtime_lines(conversion: Content) -> list[str]:
     lines = [f"Should load on: {', '.join(loading)}"] if loading else []
     for runtime in runtimes:
         if stop := runtime["stopped_by"]:
-            advice = "" if runtime["name"] == conversion["target"] else f"; use --target {runtime['name']}"
+            helps = runtime["target_helps"] and runtime["name"] != conversion["target"]
+            advice = f"; use --target {runtime['name']}" if helps else ""
             lines.append(f"Not on {runtime['name']}, which has no {stop}{advice}")
     return lines
 

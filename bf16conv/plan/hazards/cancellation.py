@@ -21,7 +21,9 @@ def find(hazards: Hazards) -> None:
         elif step.kind == "Sub" and (_is_variance(node) or _is_exp_minus_one(node)):
             hazards.pin(step, reason := f"cancellation in {at(node)}")
             hazards.keep_exact(step.inputs, reason, Back.TO_HEAVY)
-        elif step.kind in {"Log", "Reciprocal", "Sqrt", "Div"} and _near_one(step.inputs[-1], step.kind == "Log"):
+        elif step.kind == "Log1p" or (
+            step.kind in {"Log", "Reciprocal", "Sqrt", "Div"} and _near_one(step.inputs[-1], step.kind == "Log")
+        ):
             hazards.pin(step, reason := f"cancellation before {at(node)}")
             hazards.keep_exact(step.inputs[-1:], reason, Back.TO_HEAVY)
         elif step.kind == "Sub" and (centre := _own_mean(node)):

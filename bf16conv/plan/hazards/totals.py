@@ -13,7 +13,7 @@ def find(hazards: Hazards) -> None:
     for step in hazards.flow.steps:
         if step.port and step.port.carried and step.results():
             carried.setdefault(step.node, []).append(step)
-        elif step.kind in {"ScatterElements", "ScatterND"} and step.node.get("reduction") in {"add", "mul"}:
+        elif step.kind in {"ScatterElements", "ScatterND"} and step.node.get("reduction") in {"add", "mul", "mean"}:
             hazards.pin(step, f"running total in {at(step.node)}")  # runtimes add in the tensor's own type
     for loop, ports in carried.items():
         if RECURRENT.intersection(loop.origins):
