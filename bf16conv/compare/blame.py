@@ -8,12 +8,14 @@ import numpy as np
 
 from bf16conv.compare.effects import Prober, Suspect
 from bf16conv.compare.local import Local, survey
+from bf16conv.compare.mends import Mender
 from bf16conv.compare.rounding import Rounding, find_roundings
 from bf16conv.execute.runner import Feed, Runner
 from bf16conv.model.graph import Node
 from bf16conv.model.ops import CASTS, MOVERS
 
-_RUNS, _CONFIRMED, _LISTED = 56, 16, 10
+_RUNS, _CONFIRMED, _LISTED = 52, 16, 10
+_CANCELLING = 1.25  # independent errors would add in squares to about the whole
 _AMPLIFIED = 0.02  # over ten times the error that rounding to bfloat16 makes
 
 
@@ -28,21 +30,30 @@ class Culprit:
     cause: str
     detail: str
     keep_fp32: tuple[str, ...]
+    rel_l2_after: float | None
 
 
 def blame(
-    original: Runner, converted: Runner, pairs: dict[Node, Node], feed: Feed, first_non_finite: Node | None
+    original: Runner,
+    converted: Runner,
+    pairs: dict[Node, Node],
+    feeds: list[Feed],
+    error: float,
+    first_non_finite: Node | None,
 ) -> tuple[list[Culprit], dict[Node, float]]:
-    """The culprits, worst first, and every node's own error. `first_non_finite` is given if it broke an output."""
+    """The culprits, worst first, and every node's own error. `feeds` are the worst, and `error` is the first's.
+
+    `first_non_finite` is given if it broke an output.
+    """
     roundings = find_roundings(pairs, converted)
-    errors = survey(original, roundings, [feed]).errors
+    errors = survey(original, roundings, feeds[:1]).errors
     suspects = {
         node: Suspect({node: roundings[node].override(roundings[node].own)}, max(local.own, local.amplified))
         for node, local in errors.items()
         if local.own
     }
-    if suspects:
-        Prober(original, [feed]).measure(list(suspects.values()), _RUNS, confirm=_CONFIRMED)
+    prober = Prober(original, feeds[:1])
+    prober.measure(list(suspects.values()), _RUNS, confirm=_CONFIRMED)
     effects = {node: suspect.effect for node, suspect in suspects.items() if suspect.confirmed and suspect.effect}
     if first_non_finite and math.inf not in effects.values():  # no one node does it alone
         effects[first_non_finite] = math.inf
@@ -50,24 +61,28 @@ def blame(
     for rounding in roundings.values():
         for value in rounding.values(rounding.inherited.inputs):
             consumers[value.producer].append(rounding)
-    culprits = []
-    for node in sorted(effects, key=lambda node: -effects[node])[:_LISTED]:
-        local = errors.get(node, Local())
-        cause, detail = _cause(original, roundings.get(node), local, effects[node])
+    causes, fixes = {}, {}
+    for node in sorted(effects, key=lambda node: -effects[node]):
+        causes[node] = _cause(original, roundings.get(node), errors.get(node, Local()), effects[node])
         # A consumer that stays bfloat16 would round the mended output again.
-        partners = _rounding_again(node, consumers) if cause in {"output rounding", "cancellation", "overflow"} else []
-        keep = tuple(n.id for n in (node, *partners))
-        culprits.append(
-            Culprit(
-                node=node.id,
-                op=node.op,
-                effect=effects[node],
-                local_rel_l2=local.own,
-                cause=cause,
-                detail=detail,
-                keep_fp32=keep,
-            )
+        at_output = causes[node][0] in {"output rounding", "cancellation", "overflow"}
+        fixes[node] = [node, *(_rounding_again(node, consumers) if at_output else ())]
+    cancelling = _CANCELLING * error < math.hypot(*effects.values()) < math.inf
+    judging = Prober(original, feeds) if cancelling else prober  # one batch is too few to choose among fixes
+    after = Mender(original.model, roundings, judging).in_turn(fixes, cancelling=cancelling)
+    culprits = [
+        Culprit(
+            node=node.id,
+            op=node.op,
+            effect=effects[node],
+            local_rel_l2=errors.get(node, Local()).own,
+            cause=causes[node][0],
+            detail=causes[node][1],
+            keep_fp32=tuple(kept.id for kept in fixes[node]),
+            rel_l2_after=after.get(node),
         )
+        for node in list(dict.fromkeys([*after, *fixes]))[:_LISTED]
+    ]
     return culprits, {node: local.own for node, local in errors.items()}
 
 
@@ -104,4 +119,4 @@ def _cause(original: Runner, rounding: Rounding | None, local: Local, effect: fl
         return "cancellation", f"it turns the rounding of its inputs into an error of {local.inputs:.1%}"
     causes = {"weight rounding": local.weights, "input rounding": local.inputs, "output rounding": local.outputs}
     cause = max(causes, key=causes.__getitem__)
-    return cause, f"{cause} changes its result by {causes[cause]:.2%}"
+    return cause, f"it changes the node's own result by {causes[cause]:.2%}"

@@ -18,6 +18,9 @@ from bf16conv.execute.synthetic import Shapes, candidates
 from bf16conv.model.graph import Model
 
 
+_BLAMED_BATCHES = 2
+
+
 class Runs(Protocol):
     model: Model
 
@@ -71,7 +74,7 @@ def compare(
             raise Error("layers are compared by emulation; use the numpy or onnxruntime engine")
         pairs = pair_nodes(original.model, converted.model)
         tracer = Layers(original, converted, pairs)
-    worst: tuple[float, Feed] | None = None
+    worst: list[tuple[float, Feed]] = []
     for batch in batches:
         progress.advance("Comparing batches", found.batches, len(batches) if isinstance(batches, Sized) else None)
         try:
@@ -85,17 +88,18 @@ def compare(
                 original.run(batch.feed)
             except ExecutionError as failure:
                 raise ExecutionError(f"{batch.label}: {failure}") from failure
-            found.crash, worst = f"{batch.label}: {error}", (math.inf, batch.feed)
+            found.crash, worst = f"{batch.label}: {error}", [(math.inf, batch.feed)]
             break
         found.batches += 1
         error_here = max(differences[name].add(expected[name], actual[name], batch.label) for name in differences)
-        if worst is None or error_here > worst[0]:
-            worst = (error_here, batch.feed)
+        worst = sorted([*worst, (error_here, batch.feed)], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
         del expected, actual  # before the next batch's outputs exist
     found.outputs = [difference.result(name) for name, difference in differences.items()] if found.batches else []
     if tracer and worst and isinstance(original, Runner) and isinstance(converted, Runner):
         first = tracer.first_non_finite
         broke = any(output.new_nan or output.new_inf for output in found.outputs)
-        found.culprits, local_errors = blame(original, converted, pairs, worst[1], first if broke else None)
+        found.culprits, local_errors = blame(
+            original, converted, pairs, [feed for _, feed in worst], worst[0][0], first if broke else None
+        )
         found.layers, found.first_non_finite = tracer.results(local_errors), first.id if first else None
     return found

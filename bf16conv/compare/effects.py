@@ -66,24 +66,29 @@ class Prober:
         ranked = sorted(suspects, key=lambda suspect: -suspect.effect)
         self._probe([[suspect] for suspect in ranked if not suspect.confirmed][: max(budget - self._done, 0)])
 
-    def _probe(self, groups: list[list[Suspect]]) -> list[float]:
-        overrides = [{node: o for suspect in group for node, o in suspect.overrides.items()} for group in groups]
-        starts = [min(map(self._position.__getitem__, changed)) for changed in overrides]
-        squares = [0.0] * len(groups)
+    def run(
+        self, overrides: Sequence[Mapping[Node, Override]], report: Callable[[float], None] | None = None
+    ) -> list[float]:
+        """The outputs' error under each set of overrides. `report` hears how many sets are done."""
+        starts = [min(map(self._position.__getitem__, changed), default=0) for changed in overrides]
+        squares = [0.0] * len(overrides)
         for number, (feed, reference) in enumerate(zip(self._feeds, self._references, strict=True)):
             base = self._runner.start(feed, stepwise=True)
-            for count, index in enumerate(sorted(range(len(groups)), key=starts.__getitem__)):
+            for count, index in enumerate(sorted(range(len(overrides)), key=starts.__getitem__)):
                 self._checkpoint()
-                progress.advance(
-                    "Probing nodes", self._done + (number * len(groups) + count) / len(self._feeds), self._budget
-                )
+                if report:
+                    report((number * len(overrides) + count) / len(self._feeds))
                 self._runner.advance(base, starts[index])  # all that comes before the first change is shared
                 try:
                     squares[index] += self._error(reference, self._runner.finish(base.fork(overrides[index]))) ** 2
                 except ExecutionError:
                     squares[index] = math.inf
+        return [math.sqrt(total / len(self._feeds)) for total in squares]
+
+    def _probe(self, groups: list[list[Suspect]]) -> list[float]:
+        overrides = [{node: o for suspect in group for node, o in suspect.overrides.items()} for group in groups]
+        totals = self.run(overrides, lambda done: progress.advance("Probing nodes", self._done + done, self._budget))
         self._done += len(groups)
-        totals = [math.sqrt(total / len(self._feeds)) for total in squares]
         for group, total in zip(groups, totals, strict=True):
             priors = math.hypot(*(min(suspect.prior, _BROKEN) for suspect in group)) or 1.0
             for suspect in group:

@@ -37,7 +37,9 @@ def _stops(model: Model, opset_before: int, target: Target) -> Iterator[Stop]:
                 yield Stop(f"{node.op} of mixed types", True)
         elif target.runs(node.kind, since, wide):
             yield Stop(f"bfloat16 {node.op}", True)
-        elif (old := standard_signature(node.domain, node.op, opset_before)) and target.runs(node.kind, old.since, wide):
+        elif (old := standard_signature(node.domain, node.op, opset_before)) and target.runs(
+            node.kind, old.since, wide
+        ):
             yield Stop(f"{node.op} at opset {model.opset}", True)
         else:
             yield Stop(node.op, node.kind in FUSED)

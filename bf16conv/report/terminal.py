@@ -101,13 +101,13 @@ def _blame(console: Console, report: Content) -> None:
         say(console, f"First new NaN or Inf: {report['first_non_finite']}", "red")
     say(
         console,
-        f"{len(report['layers']):,} tensors compared. Culprits, by the output error that each makes alone:",
+        f"{len(report['layers']):,} tensors compared. Culprits, with the output error that each makes alone:",
         "bold",
     )
     for culprit in report["culprits"][:5]:
         say(console, f"{percent(culprit['effect']):>8}  {culprit['node']} ({culprit['op']})")
         say(console, f"{'':10}{culprit['cause']}: {culprit['detail']}")
-        say(console, f"{'':10}{wording.fix(culprit)}", "dim")
+        say(console, f"{'':10}{wording.fix(culprit)}  (leaves {percent(culprit['rel_l2_after'])})", "dim")
     if not report["culprits"]:
         say(console, "  none: no rounding at a paired node reaches an output")
 

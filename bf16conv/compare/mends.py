@@ -1,0 +1,57 @@
+"""Replays the whole conversion with some nodes back in float32, to see what a culprit's flag really buys."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from bf16conv import progress
+from bf16conv.compare.effects import Prober
+from bf16conv.compare.rounding import Rounding
+from bf16conv.model.graph import Model, Node
+from bf16conv.model.ops import HEAVY
+
+_MENDED, _TRIED = 5, 32
+_SLACK = 1.1  # the leading fixes end where the error comes this near to its least
+_HELPS = 0.97
+
+
+class Mender:
+    def __init__(self, original: Model, roundings: Mapping[Node, Rounding], prober: Prober) -> None:
+        self._roundings = [roundings[node] for node in original.graph.walk() if node in roundings]
+        self._prober = prober
+        self._stored: set[Node | None] = {None}  # nodes that only rearrange constants, and so follow their readers
+        for node in original.graph.walk():
+            if all(value.constant or (value.producer and value.producer in self._stored) for value in node.reads()):
+                self._stored.add(node)
+
+    def in_turn(self, fixes: Mapping[Node, Sequence[Node]], *, cancelling: bool) -> dict[Node, float]:
+        """The outputs' error after each of the first few fixes, added to those before it.
+
+        Where errors cancel, a fix can make things worse. The leading fixes that pay then stay, and of the others
+        only those that help are taken.
+        """
+
+        def error_with(nodes: Iterable[Node]) -> float:
+            return self._error([kept for node in nodes for kept in fixes[node]])
+
+        ranked = list(fixes)[:_TRIED]
+        done = {node: error_with(ranked[: count + 1]) for count, node in enumerate(ranked[:_MENDED])}
+        if not cancelling or not done:
+            return done
+        paying = next(count for count, error in enumerate(done.values(), 1) if error <= _SLACK * min(done.values()))
+        done = dict(list(done.items())[:paying])
+        for count, node in enumerate(ranked[paying:], paying):
+            progress.advance("Trying fixes", count, len(ranked))
+            if len(done) < _MENDED and (error := error_with([*done, node])) < _HELPS * min(done.values()):
+                done[node] = error
+        return done
+
+    def _error(self, kept: Collection[Node]) -> float:
+        exact, overrides = set(kept), {}
+        for rounding in self._roundings:
+            node = rounding.node
+            makers = {value.producer for value in rounding.values(rounding.inherited.inputs)} - self._stored
+            if rounding.outputs and node.kind not in HEAVY and makers and makers <= exact:
+                exact.add(node)  # a light node has nothing left to follow
+            if node not in exact and node not in self._stored:
+                sites = rounding.own | rounding.inherited if rounding.outputs else rounding.own
+                overrides[node] = rounding.override(sites)
+        return self._prober.run([overrides])[0]

@@ -1,0 +1,135 @@
+"""What the tests share: models from text, an independent float32 run, and the checks that every conversion gets."""
+
+import os
+from collections import Counter
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+import numpy as np
+import onnx
+import onnxruntime
+from click.testing import CliRunner
+from onnx import numpy_helper
+
+import bf16conv
+from bf16conv.cli import main
+
+ENGINES = ("numpy", "onnxruntime")
+DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "ai.onnx.converters.tensorflow": 1, "custom": 1, "local": 1}
+
+
+def randn(*shape, seed=0, scale=1.0):
+    return np.asarray(np.random.default_rng([seed, *shape]).standard_normal(shape) * scale, np.float32)
+
+
+def weight(*shape, seed=0):
+    return randn(*shape, seed=seed + 1000, scale=shape[0] ** -0.5)
+
+
+def parse(text, opset=17, ir=10, **initializers):
+    imports = "".join(f', "{domain}": {version}' for domain, version in DOMAINS.items() if f"{domain}." in text)
+    model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}{imports}]> test {text}')
+    model.graph.initializer.extend(numpy_helper.from_array(np.asarray(a), name) for name, a in initializers.items())
+    return model
+
+
+def mlp(opset=17):
+    text = """(float[N, 32] x) => (float[N, 32] y) {
+        [first] a = MatMul (x, w1)
+        [relu] b = Relu (a)
+        [second] y = MatMul (b, w2)
+    }"""
+    return parse(text, opset, w1=weight(32, 32), w2=weight(32, 32, seed=1))
+
+
+def between_matmuls(body, opset=17, **initializers):
+    """`body` reads `a` and makes `b`, both [4, 32]."""
+    text = f"(float[4, 32] x) => (float[4, 32] y) {{ a = MatMul (x, w1) \n {body} \n y = MatMul (b, w2) }}"
+    return parse(text, opset, w1=weight(32, 32), w2=weight(32, 32, seed=1), **initializers)
+
+
+def session(model, *, optimised=False):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if not optimised:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+
+
+def plain_run(model, feed, **options):
+    """ONNX Runtime alone, with none of bf16conv."""
+    return dict(zip((o.name for o in model.graph.output), session(model, **options).run(None, feed), strict=True))
+
+
+def rel_l2(expected, actual):
+    expected, actual = np.asarray(expected, np.float64), np.asarray(actual).astype(np.float64)
+    assert expected.shape == actual.shape
+    return float(np.linalg.norm(expected - actual) / (np.linalg.norm(expected) or 1))
+
+
+def graphs(graph):
+    yield graph
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from graphs(attribute.g)
+
+
+def ops(model):
+    return Counter(node.op_type for graph in graphs(model.graph) for node in graph.node)
+
+
+def stored_types(model):
+    tensors = (tensor for graph in graphs(model.graph) for tensor in graph.initializer)
+    return {tensor.name: onnx.TensorProto.DataType.Name(tensor.data_type).lower() for tensor in tensors}
+
+
+def interface(model):
+    constants = {tensor.name for tensor in model.graph.initializer} if model.ir_version < 4 else set()
+    infos = (*model.graph.input, *model.graph.output)
+    return [
+        (i.name, i.type.WhichOneof("value"), i.type.tensor_type.elem_type) for i in infos if i.name not in constants
+    ]
+
+
+def convert(model, *, checker=True, **options):
+    """Converts, and holds the result to what is true of every conversion."""
+    before = model.SerializeToString()
+    result = bf16conv.convert(model, **options)
+    assert model.SerializeToString() == before
+    if checker:
+        onnx.checker.check_model(result.model, full_check=True)
+    if not options.get("bf16_io"):
+        assert interface(result.model) == interface(model)
+    assert bf16conv.convert(result.model, **options).model == result.model
+    return result
+
+
+def assert_close(model, result, feed, tolerance=0.02, engines=ENGINES):
+    expected = plain_run(model, feed)
+    for engine in engines:
+        actual = bf16conv.run(result.model, feed, engine=engine)
+        for name in expected:
+            assert rel_l2(expected[name], actual[name]) <= tolerance, (engine, name)
+
+
+def precisions(result):
+    return {node: decision.precision for node, decision in result.plan.nodes.items()}
+
+
+def saved(model, path, **options):
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    onnx.save(copy, path, **options)
+    return path
+
+
+def cli(*arguments):
+    return CliRunner().invoke(main, [str(argument) for argument in arguments], catch_exceptions=False)
+
+
+def assert_refused(done, *words):
+    assert done.exit_code == 2, done.output
+    assert not done.stdout
+    assert len(done.stderr.splitlines()) <= 2
+    assert all(str(word) in done.stderr for word in words), done.stderr
