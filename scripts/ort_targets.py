@@ -5,7 +5,6 @@
 For ort-cuda.json as well, run it with onnxruntime-gpu on a machine that has a GPU.
 """
 
-import json
 import os
 import sys
 from collections.abc import Sequence

@@ -17,7 +17,6 @@ from bf16conv.execute.runner import Feed, Runner
 from bf16conv.execute.synthetic import Shapes, candidates
 from bf16conv.model.graph import Model
 
-
 _BLAMED_BATCHES = 2
 
 

@@ -1,0 +1,60 @@
+"""Write a made-up model that is large in one way.
+
+python benchmarks/generate.py chain|fan NODES PATH
+python benchmarks/generate.py lopsided|layers LAYERS PATH
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+WIDTH = 4096  # a square weight is then 64 MiB
+TABLE_ROWS = 16 * WIDTH
+
+
+def model(nodes: list[onnx.NodeProto], width: int, weights: list[TensorProto]) -> onnx.ModelProto:
+    x = helper.make_tensor_value_info("h0", TensorProto.FLOAT, [1, width])
+    y = helper.make_tensor_value_info(nodes[-1].output[0], TensorProto.FLOAT, [1, None])
+    graph = helper.make_graph(nodes, "generated", [x], [y], weights)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+
+
+def many_nodes(count: int, *, fan: bool) -> onnx.ModelProto:
+    """One node in three stays float32, so that Casts are needed throughout."""
+    nodes = []
+    for i in range(count):
+        op, source = ("MatMul", "Relu", "Atan")[i % 3], f"h{min(i, 1) if fan else i}"
+        nodes.append(helper.make_node(op, [source, "w"] if op == "MatMul" else [source], [f"h{i + 1}"], f"n{i}"))
+    if fan:
+        nodes.append(helper.make_node("Sum", [node.output[0] for node in nodes], ["y"]))
+    return model(nodes, 32, [onnx.numpy_helper.from_array(np.eye(32, dtype=np.float32), "w")])
+
+
+def heavy(columns: list[int], data: Path) -> onnx.ModelProto:
+    rng, weights = np.random.default_rng(0), []
+    with data.open("wb") as file:
+        for i, count in enumerate(columns):
+            tensor = TensorProto(name=f"w{i}", dims=[WIDTH, count], data_type=TensorProto.FLOAT)
+            tensor.data_location = TensorProto.EXTERNAL
+            for key, value in (("location", data.name), ("offset", file.tell()), ("length", 4 * WIDTH * count)):
+                tensor.external_data.add(key=key, value=str(value))
+            weights.append(tensor)
+            for _ in range(count // WIDTH):
+                ((rng.random((WIDTH, WIDTH), np.float32) - 0.5) * (12 / WIDTH) ** 0.5).tofile(file)
+    nodes = [helper.make_node("MatMul", [f"h{i}", f"w{i}"], [f"h{i + 1}"]) for i in range(len(columns))]
+    return model(nodes, WIDTH, weights)
+
+
+def main(kind: str, count: int, path: Path) -> None:
+    if kind in {"chain", "fan"}:
+        made = many_nodes(count, fan=kind == "fan")
+    else:
+        made = heavy([WIDTH] * count + [TABLE_ROWS] * (kind == "lopsided"), path.with_suffix(".data"))
+    path.write_bytes(made.SerializeToString())
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))

@@ -1,0 +1,158 @@
+"""Values that bfloat16 would damage stay float32, and little else does."""
+
+import numpy as np
+import pytest
+from helpers import assert_close, convert, parse, precisions, randn, weight
+
+import bf16conv
+
+W = weight(32, 32)
+LOWEST = np.finfo(np.float32).min
+
+
+def with_heavy_op(inputs, output, body, opset=17, **constants):
+    text = f"(float[4, 32] x{inputs}) => (float[4, 32] m, {output}) {{ [heavy] m = MatMul (x, w) {body} }}"
+    return parse(text, opset, w=W, **constants)
+
+
+HAZARDS = {
+    "size": (
+        with_heavy_op(
+            ", float[N] v",
+            "int64[1] y",
+            "s = Shape (v) c = Cast <to = 1> (s) [it] d = Div (c, one) f = Floor (d) y = Cast <to = 7> (f)",
+            one=np.float32(1),
+        ),
+        {"v": randn(1001)},
+        "count or position for",
+    ),
+    "size in a branch": (
+        with_heavy_op(
+            ", float[N] v, bool b",
+            "int64[1] y",
+            """s = Shape (v) c = Cast <to = 1> (s)
+            d = If (b) <then_branch = t () => (float[1] p) { [it] p = Add (c, c) },
+                        else_branch = e () => (float[1] q) { q = Neg (c) }>
+            y = Cast <to = 7> (d)""",
+        ),
+        {"v": randn(1001), "b": np.array(True)},
+        "count or position for Cast at y",
+    ),
+    "angle through a MatMul": (
+        with_heavy_op(
+            ", int64[3, 1] p",
+            "float[3, 8] y",
+            "c = Cast <to = 1> (p) [it] a = MatMul (c, f) [cos] y = Cos (a)",
+            f=np.float32([np.geomspace(1, 0.01, 8)]),
+        ),
+        {"p": np.array([[257], [1001], [4099]])},
+        "angle for Cos at cos",
+    ),
+    "running total": (
+        with_heavy_op(
+            "",
+            "float[4, 32] y",
+            """y = Loop (n, "", x) <body = b (int64 i, bool c, float[4, 32] t) => (bool d, float[4, 32] u) {
+                d = Identity (c)  step = Abs (m)  [it] u = Add (t, step) }>""",
+            n=600,
+        ),
+        {},
+        "running total carried by Loop at y",
+    ),
+    "variance": (
+        with_heavy_op(
+            ", float[64] v",
+            "float[1] y",
+            "s = Mul (v, v) e2 = ReduceMean (s) e = ReduceMean (v) [it] ee = Mul (e, e) y = Sub (e2, ee)",
+        ),
+        {"v": randn(64) + 30},
+        "cancellation in Sub at y",
+    ),
+    "log(1 - p)": (
+        with_heavy_op(
+            ", float[8] v", "float[8] y", "[it] p = Sigmoid (v) q = Sub (one, p) y = Log (q)", one=np.float32(1)
+        ),
+        {"v": randn(8) + 7},
+        "cancellation before Log at y",
+    ),
+    "LayerNorm": (
+        with_heavy_op(
+            ", float[64] v",
+            "float[64] y",
+            """u = ReduceMean (v) [it] c = Sub (v, u) s = Mul (c, c) a = ReduceMean (s) e = Add (a, eps)
+            r = Sqrt (e) y = Div (c, r)""",
+            eps=np.float32(1e-5),
+        ),
+        {"v": randn(64) + 300},
+        "statistics of the LayerNorm",
+    ),
+    "ranking": (
+        with_heavy_op(", float[64] v", "int64[5] y", "[it] s = Sigmoid (v) t, y = TopK (s, k)", k=[5]),
+        {"v": randn(64) + 6},
+        "scores ranked by TopK",
+    ),
+    "scales": (
+        with_heavy_op(
+            ", float[300] v, float[1] s", "float[N] y", '[it] t = Mul (s, s) y = Resize (v, "", t)', opset=18
+        ),
+        {"v": np.ones(300, "f"), "s": np.float32([1.003])},
+        "scales for Resize",
+    ),
+}
+
+
+@pytest.mark.parametrize("preset", ["balanced", "all"])
+@pytest.mark.parametrize("name", HAZARDS)
+def test_a_hazard_is_named_and_keeps_the_result(name, preset):
+    model, feed, reason = HAZARDS[name]
+    result = convert(model, preset=preset)
+    assert result.plan.nodes["it"].precision == "float32"
+    assert reason in result.plan.nodes["it"].reason
+    assert precisions(result)["heavy"] == "bfloat16"
+    assert_close(model, result, feed | {"x": randn(4, 32)}, 0.01)
+
+
+@pytest.mark.parametrize("name", HAZARDS)
+def test_the_hazard_is_real(name):
+    model, feed, _ = HAZARDS[name]
+    careful, careless = (
+        bf16conv.diff(model, bf16conv.convert(model, force_bf16=forced), data=feed | {"x": randn(4, 32)}).outputs[1]
+        for forced in ((), "*")
+    )
+    assert careless.rel_l2 > 10 * careful.rel_l2
+
+
+def test_log1p_keeps_its_operand():
+    model = parse("(float[2] x) => (float[2] y) { n = Neg (x) y = Log1p (n) }", 29, ir=13)
+    assert np.isfinite(bf16conv.run(convert(model, preset="all"), {"x": [0.9999, 0.5]})["y"]).all()
+
+
+def test_a_plain_sum_of_squares_is_no_hazard():
+    result = convert(with_heavy_op("", "float[1, 1] y", "s = Mul (m, m) y = ReduceSum (s)"))
+    assert set(precisions(result).values()) == {"bfloat16"}
+
+
+PADDING = np.float32([[1] * 32, [1] * 20 + [0] * 12, [0] * 32, [1] * 32])
+MASKS = {
+    "built at run time": ("i = Sub (one, v) k = Mul (i, low) s = Add (m, k)", PADDING),
+    "two added": ("i = Sub (one, v) k = Mul (i, low) h = Add (m, k) j = Add (h, m) s = Add (j, m)", PADDING),
+    "chosen": ("b = Cast <to = 9> (v) s = Where (b, m, low)", PADDING),
+    "an input": ("s = Add (m, v)", (1 - PADDING) * LOWEST),
+    "filled": (
+        """h = Shape (v) k = ConstantOfShape <value = float[1] {-3.4028234e38}> (h) i = Sub (one, v)
+        j = Mul (i, k) s = Add (m, j)""",
+        PADDING,
+    ),
+}
+
+
+@pytest.mark.parametrize("preset", ["balanced", "all"])
+@pytest.mark.parametrize("name", MASKS)
+def test_a_mask_makes_no_nan_even_in_a_fully_masked_row(name, preset):
+    body, mask = MASKS[name]
+    model = with_heavy_op(
+        ", float[4, 32] v", "float[4, 32] y", f"{body} y = Softmax (s)", one=np.float32(1), low=LOWEST
+    )
+    result = convert(model, preset=preset)
+    assert precisions(result)["y"] == "bfloat16"
+    assert_close(model, result, {"x": randn(4, 32), "v": mask})
