@@ -63,7 +63,7 @@ def backend_models() -> list[onnx.ModelProto]:
             graph = case.model.graph
             for info, array in list(zip(graph.input, case.data_sets[0][0], strict=True))[1:]:
                 if info.type.tensor_type.elem_type == TensorProto.INT64:
-                    graph.initializer.append(numpy_helper.from_array(array, info.name))  # type: ignore[arg-type]
+                    graph.initializer.append(numpy_helper.from_array(array, info.name))
                     graph.input.remove(info)
             models.append(case.model)
     return models

@@ -113,7 +113,8 @@ def test_unusable_data_names_the_file_and_writes_nothing(form, message, tmp_path
 
 
 def test_synthetic_inputs_are_valid_and_called_synthetic():
-    text = """(int64[B, T] ids, float[B, T] mask) => (float[B, T, 32] y) { y = custom.See (ids, mask) e = Gather (t, ids) }"""
+    text = """(int64[B, T] ids, float[B, T] mask) => (float[B, T, 32] y) {
+        y = custom.See (ids, mask) e = Gather (t, ids) }"""
     model, seen = parse(text, t=weight(40, 32)), []
 
     def see(ids, mask):

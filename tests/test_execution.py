@@ -161,7 +161,8 @@ def test_a_detectors_head():
         image = Gather <axis = 1> (kept, zero)
         first = Gather (boxes, zero)
         rois = Gather (first, column)
-        pooled = RoiAlign <output_height = 2, output_width = 2, spatial_scale = 0.03, sampling_ratio = 2> (f, rois, image)
+        pooled = RoiAlign <output_height = 2, output_width = 2, spatial_scale = 0.03, sampling_ratio = 2>
+            (f, rois, image)
     }"""
     model = parse(text, w=randn(4, 4, 1, 1), three=[3], half=np.float32([0.5]), two=2, zero=0)
     corners = np.abs(randn(1, 6, 2)) * 300 + 257

@@ -96,7 +96,7 @@ def test_skip_layer_norm_agrees_with_the_real_bfloat16_kernel(engine):
 RUNTIME_ONLY = [
     "y = com.microsoft.Attention <num_heads = 2> (a, qkv, bias)",
     "y = com.microsoft.MultiHeadAttention <num_heads = 2> (a, a, x)",
-    """y, pk, pv = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2> (a, a, x, "", "", last, total)""",
+    """y, k, v = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2> (a, a, x, "", "", last, total)""",
     "y = com.microsoft.RotaryEmbedding (a, positions, cos, sin)",
     "y = com.microsoft.FusedMatMul <transB = 1, alpha = 0.5> (a, w)",
     "e, m = com.microsoft.EmbedLayerNormalization (ids, ids, w, w, w, g, b)  y = Add (a, e)",
