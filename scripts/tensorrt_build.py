@@ -3,7 +3,8 @@
     pip install --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
     python scripts/tensorrt_build.py MODEL.onnx BATCH.npz [MODEL.onnx BATCH.npz ...]
 
-It needs no GPU, and runs nothing. The batch gives the input shapes. TensorRT-RTX is proprietary, so it is no dependency.
+It needs no GPU, and runs nothing. The batch gives the input shapes.
+TensorRT-RTX is proprietary, so it is no dependency.
 """
 
 import sys

@@ -5,7 +5,18 @@ import tracemalloc
 import numpy as np
 import onnx
 import pytest
-from helpers import ENGINES, assert_refused, cli, mlp, ops, parse, saved, weight
+from helpers import (
+    ENGINES,
+    assert_refused,
+    between_matmuls,
+    cli,
+    mlp,
+    ops,
+    parse,
+    randn,
+    saved,
+    weight,
+)
 
 import bf16conv
 
@@ -25,6 +36,15 @@ def test_the_layout_is_kept_unless_a_flag_says_otherwise(layout, flags, outside,
     assert (folder / "größe 1.bf16.onnx.data").exists() == (bool(LAYOUTS[layout]) if outside is None else outside)
     written, expected = onnx.load(folder / "größe 1.bf16.onnx"), bf16conv.convert(mlp()).model
     assert [t.raw_data for t in written.graph.initializer] == [t.raw_data for t in expected.graph.initializer]
+
+
+def test_a_single_file_holds_the_bytes_of_the_proto(tmp_path):
+    model = between_matmuls("b = Add (a, small)", small=randn(32), texts=np.array(["a"] * 2000, object))
+    model.graph.doc_string = model.graph.initializer[0].doc_string = "kept"
+    model.metadata_props.add(key="k", value="v")
+    result = bf16conv.convert(model)
+    result.save(tmp_path / "out.onnx")
+    assert (tmp_path / "out.onnx").read_bytes() == result.model.SerializeToString()
 
 
 def test_a_model_too_large_for_one_file_goes_external(tmp_path, monkeypatch):
@@ -53,11 +73,12 @@ def peak_bytes(work):
     return highest
 
 
-def test_converting_never_holds_a_whole_tensor(tmp_path):
+@pytest.mark.parametrize("external", [True, False])
+def test_converting_never_holds_a_whole_tensor(external, tmp_path):
     model = parse("(float[1, 4096] x) => (float[1, 4096] y) { y = MatMul (x, w) }", w=np.ones((4096, 4096), "f"))
     path = saved(model, tmp_path / "m.onnx", save_as_external_data=True)
     bf16conv.convert(mlp())  # imports are no part of the measure
-    assert peak_bytes(lambda: bf16conv.convert(path).save(tmp_path / "out.onnx")) < 8 << 20
+    assert peak_bytes(lambda: bf16conv.convert(path).save(tmp_path / "out.onnx", external_data=external)) < 8 << 20
 
 
 @pytest.mark.parametrize("engine", ENGINES)

@@ -13,7 +13,7 @@ from bf16conv.model.types import numpy_type
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One intermediate tensor. `node` and `tensor` are the original's names; see docs/report.md."""
+    """One intermediate tensor. `node` and `tensor` are the original's names; see docs/json.md."""
 
     node: str
     op: str

@@ -14,7 +14,7 @@ _CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and
 
 @dataclass(frozen=True, kw_only=True)
 class OutputError:
-    """One output's error over all batches. A figure that does not apply is None; see docs/report.md."""
+    """One output's error over all batches. A figure that does not apply is None; see docs/json.md."""
 
     name: str
     rel_l2: float | None

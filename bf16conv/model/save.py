@@ -11,6 +11,7 @@ from bf16conv import progress
 from bf16conv.errors import Error
 from bf16conv.files import check_writable, replacing
 from bf16conv.model.graph import Model
+from bf16conv.model.single_file import encode
 from bf16conv.model.weights import Weight
 from bf16conv.model.write import store_inline, to_proto
 
@@ -30,20 +31,27 @@ def save(model: Model, path: Path, *, external: bool | None, inputs: list[Path])
         raise Error(f"{path}: a model over 2 GB cannot be a single file")
     external = external or too_large
     check_writable(path, inputs)
-    paths = [data_path(path), path] if external and any(map(_goes_outside, weights)) else [path]
+    paths = [data_path(path), path] if external and any(weight.is_streamed for weight in weights) else [path]
     check_writable(paths[0], inputs)
     with replacing(*paths) as files:
-        total = sum(weight.nbytes for weight in weights)
-        store = _DataFile(files[0], paths[0].name, total).store if len(paths) > 1 else store_inline
         try:
-            files[-1].write(to_proto(model, store).SerializeToString())
+            if len(paths) > 1:
+                data_file = _DataFile(files[0], paths[0].name, sum(weight.nbytes for weight in weights))
+                files[1].write(to_proto(model, data_file.store).SerializeToString())
+            else:
+                _write_single(model, files[0])
         except EncodeError as error:
             raise Error(f"{path}: the model does not fit one 2 GB file; save it with external data") from error
     return paths
 
 
-def _goes_outside(weight: Weight) -> bool:
-    return weight.is_large and weight.data_type != TensorProto.STRING
+def _write_single(model: Model, file: BinaryIO) -> None:
+    length, pieces = encode(model)
+    if length > onnx.checker.MAXIMUM_PROTOBUF:
+        raise EncodeError
+    for piece in pieces:
+        file.write(piece)
+        progress.advance("Writing weights", file.tell(), length)
 
 
 class _DataFile:
@@ -51,7 +59,7 @@ class _DataFile:
         self._file, self._name, self._total = file, name, total
 
     def store(self, weight: Weight, tensor: TensorProto) -> None:
-        if not _goes_outside(weight):
+        if not weight.is_streamed:
             store_inline(weight, tensor)
             return
         self._file.write(bytes(-self._file.tell() % _ALIGNMENT))

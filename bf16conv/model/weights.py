@@ -42,6 +42,11 @@ class Weight:
         return self.size >= WEIGHT_ELEMENTS
 
     @property
+    def is_streamed(self) -> bool:
+        """It is saved chunk by chunk, and may go into a data file."""
+        return self.is_large and self.data_type != TensorProto.STRING
+
+    @property
     def nbytes(self) -> int:
         return _byte_length(self.data_type, self.size)
 

@@ -27,7 +27,7 @@ def store_inline(weight: Weight, tensor: TensorProto) -> None:
 
 def to_proto(model: Model, store: Store = store_inline) -> onnx.ModelProto:
     proto = onnx.ModelProto()
-    _copy_fields(model.source, proto, but={"graph", "functions", "opset_import"})
+    copy_fields(model.source, proto, but={"graph", "functions", "opset_import"})
     proto.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in model.opsets.items())
     needed = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed, 4)  # before IR 4, every initializer had to be an input
@@ -38,7 +38,7 @@ def to_proto(model: Model, store: Store = store_inline) -> onnx.ModelProto:
 def write_graph(graph: Graph, proto: onnx.GraphProto, store: Store) -> None:
     if graph.source:
         structure = {"node", "initializer", "sparse_initializer", "input", "output", "value_info"}
-        _copy_fields(graph.source, proto, but=structure)
+        copy_fields(graph.source, proto, but=structure)
     proto.name = proto.name or "graph"
     for value in graph.inputs:
         _describe(value, value.info, proto.input.add())
@@ -123,7 +123,7 @@ def _copy_notes(source: Any, target: Any) -> None:
         target.metadata_props.extend(source.metadata_props)
 
 
-def _copy_fields(source: Message, target: Message, *, but: set[str]) -> None:
+def copy_fields(source: Message, target: Message, *, but: set[str]) -> None:
     for descriptor, content in source.ListFields():
         if descriptor.name in but:
             continue

@@ -1,0 +1,77 @@
+"""What released programs and stored files rely on. Add to these; never change or remove a line."""
+
+import inspect
+
+from helpers import between_matmuls, convert, precisions
+
+import bf16conv
+from bf16conv.cli import main
+
+PLANNING = "preset rules keep_fp32 force_bf16 bf16_io target expand_rnn"
+KEYWORDS = {
+    "convert": PLANNING,
+    "diff": "data shapes tolerance metric atol rtol layers engine rules kernels",
+    "run": "engine rules kernels",
+    "tune": f"data tolerance metric max_seconds shapes layers engine kernels {PLANNING}",
+    "Rule": "class_ reason op idiom domain node attribute when",
+    "NodeInfo": "id op domain idioms attributes",
+}
+PLANNING_FLAGS = "--preset --rules --keep-fp32 --force-bf16 --bf16-io --target --expand-rnn"
+CHECKING_FLAGS = "--data --shape --tolerance --metric --atol --rtol --engine --layers --json --html"
+FLAGS = {
+    "convert": f"-o --output --no-verify --tune --max-seconds --save-rules --external-data --single-file "
+    f"{PLANNING_FLAGS} {CHECKING_FLAGS}",
+    "diff": f"--rules {CHECKING_FLAGS}",
+    "explain": f"--filter --precision {PLANNING_FLAGS}",
+    "rules": "--preset --rules",
+    "bench": "--data --shape --runtime --rounds",
+}
+RULE_FILE_VERSION_1 = """
+version = 1
+
+[options]
+preset = "all"
+target = "onnx"
+keep_fp32 = ["y"]
+force_bf16 = ["Floor"]
+bf16_io = false
+expand_rnn = false
+
+[[op]]
+domain = "custom"
+name = ["Scale"]
+inputs = ["T"]
+outputs = ["T"]
+types.T = ["float", "bfloat16"]
+
+[[rule]]
+op = "Mul"
+idiom = ["Square"]
+domain = ""
+node = ["s*"]
+class = "fp32"
+reason = "stored"
+
+[[rule]]
+attribute = { alpha = 0.5 }
+class = "fp32"
+"""
+
+
+def test_keyword_arguments():
+    for name, keywords in KEYWORDS.items():
+        parameters = inspect.signature(getattr(bf16conv, name)).parameters.values()
+        assert {p.name for p in parameters if p.kind is p.KEYWORD_ONLY} >= set(keywords.split())
+
+
+def test_flags():
+    for name, flags in FLAGS.items():
+        offered = {flag for option in main.commands[name].params for flag in (*option.opts, *option.secondary_opts)}
+        assert offered >= set(flags.split())
+
+
+def test_a_rule_file_of_version_1_opens_whole(tmp_path):
+    (path := tmp_path / "rules.toml").write_text(RULE_FILE_VERSION_1)
+    model = between_matmuls("c = custom.Scale (a) s = Mul (c, c) e = Elu <alpha = 0.5> (s) b = Floor (e)")
+    kept = {node for node, precision in precisions(convert(model, rules=path)).items() if precision == "float32"}
+    assert kept == {"s", "e", "y"}
