@@ -72,6 +72,8 @@ def test_flags():
 
 def test_a_rule_file_of_version_1_opens_whole(tmp_path):
     (path := tmp_path / "rules.toml").write_text(RULE_FILE_VERSION_1)
-    model = between_matmuls("c = custom.Scale (a) s = Mul (c, c) e = Elu <alpha = 0.5> (s) b = Floor (e)")
+    model = between_matmuls(
+        "c = custom.Scale (a) s = Mul (c, c) e = Elu <alpha = 0.5> (s) f = Floor (a) b = Add (e, f)"
+    )
     kept = {node for node, precision in precisions(convert(model, rules=path)).items() if precision == "float32"}
     assert kept == {"s", "e", "y"}

@@ -107,7 +107,7 @@ def _blame(console: Console, report: Content) -> None:
     for culprit in report["culprits"][:5]:
         say(console, f"{percent(culprit['effect']):>8}  {culprit['node']} ({culprit['op']})")
         say(console, f"{'':10}{culprit['cause']}: {culprit['detail']}")
-        say(console, f"{'':10}{wording.fix(culprit)}  (leaves {percent(culprit['rel_l2_after'])})", "dim")
+        say(console, f"{'':10}{' '.join(wording.flags(culprit))}  (leaves {percent(culprit['rel_l2_after'])})", "dim")
     if not report["culprits"]:
         say(console, "  none: no rounding at a paired node reaches an output")
 

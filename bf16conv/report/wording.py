@@ -47,8 +47,8 @@ def passing(report: Content) -> str | None:
     return f"Passes with {'' if metric == 'rel_l2' else f'--metric {metric} '}--tolerance {float(bound):g}"
 
 
-def fix(culprit: Content) -> str:
-    return " ".join(f"--keep-fp32 {shlex.quote(node)}" for node in culprit["keep_fp32"])
+def flags(culprit: Content) -> list[str]:
+    return [f"--keep-fp32 {shlex.quote(node)}" for node in culprit["keep_fp32"]]
 
 
 def oddities(output: Content) -> str:
