@@ -82,6 +82,8 @@ def one_node_models() -> dict[str, list[onnx.ModelProto]]:
                 helper.make_node(schema.name, ["x"] * schema.min_input, ["y"])
             )
     for models in by_kind.values():
+        fewest = min(len(model.graph.output) for model in models)  # MaxPool's indices stay float32 as a hazard
+        models[:] = [model for model in models if len(model.graph.output) == fewest]
         models.sort(key=lambda m: all(i.type.tensor_type.elem_type != TensorProto.FLOAT for i in m.graph.input))
         del models[CASES_PER_OP:]
     return by_kind

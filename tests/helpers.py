@@ -1,9 +1,6 @@
 """What the tests share: models from text, an independent float32 run, and the checks that every conversion gets."""
 
-import os
 from collections import Counter
-
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import numpy as np
 import onnx

@@ -102,6 +102,21 @@ def test_a_careless_mask_is_named_as_the_source_of_the_nan():
     assert "the mask constant 'low'" in report.culprits[0].detail
 
 
+def test_a_saturated_mask_is_no_overflow():
+    text = """(float[4, 32] x, bool[4, 32] mask) => (float[4, 32] y) {
+        s = MatMul (x, w)  k = Where (mask, zero, low)  t = Add (s, k)  y = Softmax (t) }"""
+    model = parse(text, w=weight(32, 32), zero=np.float32(0), low=np.finfo(np.float32).min)
+    report = bf16conv.diff(model, convert(model), layers=True)
+    assert {culprit.node: culprit.cause for culprit in report.culprits}["t"] == "output rounding"
+
+
+def test_a_result_that_overflows_is_named():
+    model = parse("(float[1] x, float[1] z) => (float[1] y) { [sum] y = Add (x, z) }")
+    data = {"x": [2.0**127], "z": [2.0**127 - 2.0**119]}
+    (culprit,) = bf16conv.diff(model, convert(model), data=data, layers=True).culprits
+    assert (culprit.node, culprit.cause) == ("sum", "overflow")
+
+
 def test_layers_reach_into_bodies_and_hold_each_runs_spread():
     text = """(float[16, 32] x) => (float[16, 32] y) {
         y = Loop (three, "", x) <body = b (int64 i, bool c, float[16, 32] s) => (bool d, float[16, 32] t) {

@@ -91,6 +91,15 @@ HAZARDS = {
         {"v": randn(64) + 6},
         "scores ranked by TopK",
     ),
+    "pooling indices": (
+        with_heavy_op(
+            ", float[1, 1, 64] v",
+            "int64[1, 1, 61] y",
+            "[it] s = Sigmoid (v) t, y = MaxPool <kernel_shape = [4]> (s)",
+        ),
+        {"v": randn(1, 1, 64) + 6},
+        "scores ranked by MaxPool",
+    ),
     "scales": (
         with_heavy_op(
             ", float[300] v, float[1] s", "float[N] y", '[it] t = Mul (s, s) y = Resize (v, "", t)', opset=18

@@ -127,7 +127,10 @@ def test_a_faulty_rule_file_is_named(tmp_path, text, message):
         bf16conv.convert(mlp(), rules=rule_file(tmp_path, text))
 
 
-@pytest.mark.parametrize(("text", "message"), [("", "'version' is missing"), ("version = 2", "format version 2")])
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "'version' is missing"), ("version = 2", "format version 2"), ('version = "1"', "no quotes")],
+)
 def test_a_rule_file_carries_a_version(tmp_path, text, message):
     (path := tmp_path / "rules.toml").write_text(text)
     with pytest.raises(Error, match=message):

@@ -55,15 +55,15 @@ def blame(
     prober = Prober(original, feeds[:1])
     prober.measure(list(suspects.values()), _RUNS, confirm=_CONFIRMED)
     effects = {node: suspect.effect for node, suspect in suspects.items() if suspect.confirmed and suspect.effect}
-    if first_non_finite and math.inf not in effects.values():  # no one node does it alone
-        effects[first_non_finite] = math.inf
+    if breaker := math.inf not in effects.values() and first_non_finite:  # no one node does it alone
+        effects[breaker] = math.inf
     consumers = defaultdict(list)
     for rounding in roundings.values():
         for value in rounding.values(rounding.inherited.inputs):
             consumers[value.producer].append(rounding)
     causes, fixes = {}, {}
     for node in sorted(effects, key=lambda node: -effects[node]):
-        causes[node] = _cause(original, roundings.get(node), errors.get(node, Local()), effects[node])
+        causes[node] = _cause(original, roundings.get(node), errors.get(node, Local()), broke=node is breaker)
         # A consumer that stays bfloat16 would round the mended output again.
         at_output = causes[node][0] in {"output rounding", "cancellation", "overflow"}
         fixes[node] = [node, *(_rounding_again(node, consumers) if at_output else ())]
@@ -94,7 +94,8 @@ def _rounding_again(node: Node, consumers: dict[Node | None, list[Rounding]]) ->
     return found[1:8]
 
 
-def _cause(original: Runner, rounding: Rounding | None, local: Local, effect: float) -> tuple[str, str]:
+def _cause(original: Runner, rounding: Rounding | None, local: Local, *, broke: bool) -> tuple[str, str]:
+    """`broke`: the node made the first NaN or Inf, although its rounding alone makes none."""
     if rounding and math.isinf(local.weights):
         for index in rounding.weights.inputs:
             value = rounding.node.inputs[index]
@@ -110,7 +111,7 @@ def _cause(original: Runner, rounding: Rounding | None, local: Local, effect: fl
     if math.isinf(local.inputs) and rounding:
         names = ", ".join(repr(value.name) for value in rounding.values(rounding.inputs.inputs))
         return "overflow", f"rounding its input {names} makes a NaN or Inf, as a mask of -3.4e38 does"
-    if math.isinf(local.own) or (math.isinf(effect) and not local.own):
+    if math.isinf(local.own) or broke:
         return "overflow", "it makes a NaN or Inf where float32 has a number"
     if local.amplifier and local.amplified > max(_AMPLIFIED, local.own):
         growth = "a NaN or Inf" if math.isinf(local.amplified) else f"an error of {local.amplified:.1%}"

@@ -60,7 +60,7 @@ class Rounding:
         return compute
 
     def left(self, outputs: list[Any], sites: Sites) -> list[Any]:
-        return [rounded(held, self._made[i]) if i in sites.outputs else held for i, held in enumerate(outputs)]
+        return [_result(held, self._made[i]) if i in sites.outputs else held for i, held in enumerate(outputs)]
 
     def arrived(self, index: int, exact: Any) -> Any:
         found = self.arrivals[index]
@@ -77,6 +77,12 @@ class Rounding:
 
     def values(self, indices: Iterable[int]) -> list[Value]:
         return [value for index in sorted(indices) if (value := self.node.inputs[index])]
+
+
+def _result(exact: Any, dtype: np.dtype[Any]) -> Any:
+    """A result that is beyond bfloat16 holds an exact mask, which the converted model saturated on its way here."""
+    result = rounded(exact, dtype)
+    return rounded(saturate(exact), dtype) if np.isinf(result).any() else result
 
 
 def find_roundings(pairs: dict[Node, Node], converted: Runner) -> dict[Node, Rounding]:

@@ -46,10 +46,13 @@ def depth(layers: list[Content], culprits: list[Content]) -> str:
         if broken := [i for i, layer in enumerate(real) if layer["rel_l2"] == math.inf]:
             axes.plot(broken, [0.98] * len(broken), "x", color=_ALARM, transform=band, label="NaN, Inf or shape")
         position = {layer["node"]: i for i, layer in enumerate(real)}
+        labels: dict[int, list[str]] = {}
         for rank, culprit in enumerate(culprits[:5], 1):
             if (x := position.get(culprit["node"])) is not None:
                 axes.axvline(x, color=_ALARM, linewidth=0.6, linestyle=":")
-                axes.text(x, 1.01, str(rank), color=_ALARM, ha="center", transform=band)
+                labels.setdefault(next((at for at in labels if abs(at - x) < len(real) / 40), x), []).append(str(rank))
+        for x, ranks in labels.items():  # neighbours share a label, or they would overlap
+            axes.text(x, 1.01, ",".join(ranks), color=_ALARM, ha="center", transform=band)
         axes.set(xlabel="tensors, in running order", ylabel="relative L2 error", xlim=(-0.5, max(len(real), 1) - 0.5))
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return _inline(svg)

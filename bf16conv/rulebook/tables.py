@@ -35,7 +35,9 @@ def check_version(table: object) -> None:
     version = table.get("version") if isinstance(table, dict) else None
     if version is None:
         raise Error(f"the key 'version' is missing; it is {FORMAT_VERSION} for this format, and comes first")
-    if type(version) is not int or version != FORMAT_VERSION:
+    if type(version) is not int:
+        raise Error(f"'version' must be {NUMBER}, with no quotes")
+    if version != FORMAT_VERSION:
         raise Error(f"has format version {version!r}, and this bf16conv reads version {FORMAT_VERSION}")
 
 

@@ -31,6 +31,8 @@ def find(hazards: Hazards) -> None:
         if step.kind in CASTS and step.operands() and (made := step.outputs[0]) and made.type and not made.is_real:
             back = Back.UNLEARNED if made.type == "tensor(bool)" else Back.TO_HEAVY
             use = ((0,), "count or position for", back)
+        elif step.kind == "MaxPool" and node.output(1):  # its indices are an ArgMax
+            use = _USES["ArgMax"]
         elif _is_quantized(node) and not step.port:
             use = (tuple(range(len(step.inputs))), "quantized by", Back.UNLEARNED)
         if node.inserted and step.kind not in CASTS:
