@@ -82,8 +82,6 @@ def one_node_models() -> dict[str, list[onnx.ModelProto]]:
                 helper.make_node(schema.name, ["x"] * schema.min_input, ["y"])
             )
     for models in by_kind.values():
-        fewest = min(len(model.graph.output) for model in models)  # MaxPool's indices stay float32 as a hazard
-        models[:] = [model for model in models if len(model.graph.output) == fewest]
         models.sort(key=lambda m: all(i.type.tensor_type.elem_type != TensorProto.FLOAT for i in m.graph.input))
         del models[CASES_PER_OP:]
     return by_kind
@@ -111,6 +109,8 @@ def support(kind: str, models: list[onnx.ModelProto]) -> Support:
     if re.search(rf"No conversion rule found for operations: .*\b{kind.rpartition(':')[2]}\b", refusals[0]):
         return "none"
     working = [model for model, refused in zip(models, refusals, strict=True) if not refused]
+    # MaxPool fails with its second output, but a hazard keeps that form in float32.
+    working = [model for model in working if len(model.graph.output) == 1] or working
     if working and compile_in_bf16(working, []):
         return "bfloat16"
     return "one type" if working and compile_in_bf16(working, [kind]) else "float"

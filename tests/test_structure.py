@@ -86,6 +86,13 @@ def test_containers_and_other_types_survive(body):
     assert_close(model, result, X)
 
 
+def test_a_later_reader_tells_the_type_of_an_unknown_op():
+    result = convert(
+        between_matmuls("u = custom.Unknown (a)  r = Relu (u)  m = MatMul (r, w1)  s = Add (u, x) b = Add (m, s)")
+    )
+    assert (precisions(result)["u"], precisions(result)["m"]) == ("float32", "bfloat16")
+
+
 def test_a_map_output_survives():
     text = """(float[4, 32] x) => (seq(map(int64, float)) y) {
         a = MatMul (x, w)  y = ai.onnx.ml.ZipMap <classlabels_int64s = [7, 9]> (a) }"""

@@ -16,10 +16,18 @@ from bf16conv.model.ports import Port, ports, used
 from bf16conv.model.signatures import Signature
 from bf16conv.model.types import tensor_type, type_proto, type_string
 
+_PASSES = 4
+
 
 def infer_types(model: Model) -> None:
     """Sets `type` on every value that a node makes."""
-    _infer_graph(model, model.graph)
+    before = None
+    for _ in range(_PASSES):  # a later reader may tell an unknown op's type, which earlier readers then pass on
+        _infer_graph(model, model.graph)
+        untyped = sum(value.type is None for value in model.values())
+        if untyped in {0, before}:
+            break
+        before = untyped
 
 
 def bind(node: Node, signature: Signature) -> dict[str, str]:

@@ -7,7 +7,7 @@ from bf16conv.model.inference import infer_types
 
 def check(converted: Model) -> None:
     """Derive every type afresh from the signatures, and hold it against what the rewrite meant."""
-    meant = {value: value.type for value in converted.values()}
+    meant = {value: value.type for value in converted.values() if value.type}
     try:
         infer_types(converted)
     except Error as error:
