@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
@@ -137,7 +138,7 @@ def tune(
         tolerance = DEFAULT_TOLERANCE
     if not callable(metric):
         gate, score, loss = Gate.of(tolerance, metric), None, 0.0
-    elif isinstance(tolerance, int | float) and tolerance >= 0:
+    elif isinstance(tolerance, Real) and float(tolerance) >= 0:
         gate, score, loss = Gate(only_faults=True), metric, float(tolerance)
     else:
         raise Error("with a metric of your own, the tolerance is one number from 0 up: how far the score may fall")

@@ -44,8 +44,8 @@ def replacing(*paths: Path) -> Iterator[list[BinaryIO]]:
                 draft.unlink()
 
 
-def write_text(path: StrPath, text: str) -> None:
-    check_writable(Path(path))
+def write_text(path: StrPath, text: str, inputs: Iterable[Path]) -> None:
+    check_writable(Path(path), inputs)
     with replacing(Path(path)) as (file,):
         file.write(text.encode(errors="backslashreplace"))
 

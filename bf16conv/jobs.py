@@ -39,7 +39,7 @@ class Destinations:
     rules: Path | None = None
 
     def check(self, inputs: Iterable[Path], check: Check) -> None:
-        inputs = [*inputs, *(data_files(check.data) if isinstance(check.data, Path) else ())]
+        inputs = [*inputs, *data_files(check.data)]
         paths = [path for path in (self.model, self.json, self.html, self.rules) if path]
         for path in paths:
             check_writable(path, inputs)

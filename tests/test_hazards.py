@@ -131,6 +131,56 @@ def test_the_hazard_is_real(name):
     assert careless.rel_l2 > 10 * careful.rel_l2
 
 
+SPELLINGS = {
+    "variance over a counted size": (
+        """a = Add (m, ten) h = Shape <start = 1> (a) n = Cast <to = 1> (h) s = ReduceSum (a, axis) e = Div (s, n)
+        q = Mul (a, a) t = ReduceSum (q, axis) e2 = Div (t, n) ee = Mul (e, e) y = Sub (e2, ee)"""
+    ),
+    "variance with a Neg": (
+        """a = Add (m, ten) e = ReduceMean (a) q = Mul (a, a) e2 = ReduceMean (q) ee = Mul (e, e)
+        n = Neg (ee) y = Add (e2, n)"""
+    ),
+    "ones_like - p": (
+        """a = Add (m, six) p = Sigmoid (a) h = Shape (p) o = ConstantOfShape <value = float[1] {1}> (h)
+        q = Sub (o, p) y = Log (q)"""
+    ),
+    "1 - p, chosen": """a = Add (m, six) p = Sigmoid (a) q = Sub (one, p) c = Less (x, one)
+        s = Where (c, q, p) y = Log (s)""",
+    "1 - exp": "a = Mul (m, small) e = Exp (a) y = Sub (one, e)",
+    "a clipped log-mask": "z = Sub (x, x) l = Log (z) k = Max (l, low) s = Add (m, k) y = Softmax (s)",
+    "masked log-probabilities": "c = Less (x, one) s = Where (c, m, low) y = LogSoftmax (s)",
+    "anchors": "r = Transpose (anchors) b = Add (m, r) c = Neg (r) y = Add (b, c)",
+    "peaks": "a = Add (m, six) p = Sigmoid (a) t = ReduceMax <axes = [1]> (p) e = Equal (p, t) y = Cast <to = 1> (e)",
+    "an iteration's number": """y = Loop (n, "", m) <body = b (int64 i, bool c, float[4, 32] s)
+        => (bool d, float[4, 32] u) { d = Identity (c) f = Cast <to = 1> (i) t = Add (m, f) u = Sub (t, f) }>""",
+    "a total in a Gemm": """y = Loop (n, "", x) <body = b (int64 i, bool c, float[4, 32] s)
+        => (bool d, float[4, 32] u) { d = Identity (c) u = Gemm (x, v, s) }>""",
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_other_spellings_of_the_hazards(name):
+    numbers = {"one": 1, "six": 6, "ten": 10, "small": 0.002, "low": LOWEST, "anchors": 1200 + randn(32, 4, scale=99)}
+    constants = {key: np.float32(value) for key, value in numbers.items()} | {"axis": [1], "v": weight(32, 32, seed=1)}
+    counted = {"n": 600} if "Loop" in SPELLINGS[name] else {}
+    model = with_heavy_op("", "float[?, ?] y", SPELLINGS[name], **constants, **counted)
+    result = convert(model)
+    assert precisions(result)["heavy"] == "bfloat16"
+    assert_close(model, result, {"x": randn(4, 32)})
+
+
+def test_a_norm_that_divides_sums_is_a_norm():
+    body = "s = Mul (m, m) t = ReduceSum (s) a = Div (t, count) e = Add (a, eps) r = Sqrt (e) y = Div (m, r)"
+    result = convert(with_heavy_op("", "float[4, 32] y", body, count=np.float32(128), eps=np.float32(1e-5)))
+    assert result.plan.nodes["t"].reason == "statistics of the RMSNorm at r"
+
+
+def test_an_angle_at_the_end_of_an_image_network_keeps_little():
+    text = """(uint8[4, 32] image) => (float[4, 32] y) {
+        x = Cast <to = 1> (image) a = MatMul (x, w) r = Relu (a) b = MatMul (r, w) y = Sin (b) }"""
+    assert precisions(convert(parse(text, w=W)))["a"] == "bfloat16"
+
+
 def test_log1p_keeps_its_operand():
     model = parse("(float[2] x) => (float[2] y) { n = Neg (x) y = Log1p (n) }", 29, ir=13)
     assert np.isfinite(bf16conv.run(convert(model, preset="all"), {"x": [0.9999, 0.5]})["y"]).all()
@@ -146,6 +196,7 @@ MASKS = {
     "built at run time": ("i = Sub (one, v) k = Mul (i, low) s = Add (m, k)", PADDING),
     "two added": ("i = Sub (one, v) k = Mul (i, low) h = Add (m, k) j = Add (h, m) s = Add (j, m)", PADDING),
     "chosen": ("b = Cast <to = 9> (v) s = Where (b, m, low)", PADDING),
+    "an input to a Gemm": ("s = Gemm (m, w, v)", (1 - PADDING) * LOWEST),
     "an input": ("s = Add (m, v)", (1 - PADDING) * LOWEST),
     "filled": (
         """h = Shape (v) k = ConstantOfShape <value = float[1] {-3.4028234e38}> (h) i = Sub (one, v)

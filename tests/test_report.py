@@ -90,6 +90,21 @@ def test_a_converted_model_that_crashes_is_a_finding():
     assert "the converted model fails where the original runs" in bf16conv.diff(*models).findings[0]
 
 
+def test_a_tolerance_is_not_met_by_comparing_nothing():
+    assert compared([np.zeros(0)], [np.zeros(0)], tolerance=0.1).verdict == "fail"
+
+
+def test_a_tolerance_may_be_a_numpy_number():
+    assert json.dumps(compared([[1.0]], [[1.0]], tolerance=np.float32(0.5)).to_dict()["tolerance"]) == '{"*": 0.5}'
+
+
+def test_saving_a_report_never_overwrites_a_model(tmp_path):
+    report = bf16conv.diff(path := saved(mlp(), tmp_path / "m.onnx"), mlp())
+    for save in (report.save_json, report.save_html):
+        with pytest.raises(bf16conv.Error, match="would overwrite the input"):
+            save(path)
+
+
 def test_names_stay_text_in_the_terminal(tmp_path):
     model = mlp()
     model.graph.node[0].name = "[bold]\x1b[31m<script>"

@@ -117,6 +117,7 @@ def test_a_glob_that_matches_nothing_suggests_near_names():
         ('[[rule]]\nop = "MatMul"\nclas = "fp32"', "unknown key 'clas'. Did you mean 'class'"),
         ('[[rule]]\nop = "MatMul"\nclass = "fp23"', "Did you mean 'fp32'"),
         ('[[rule]]\nidiom = "Sqare"\nclass = "fp32"', "Did you mean 'Square'"),
+        ('[[rule]]\nop = "Gemm"\nattribute.transb = 1\nclass = "fp32"', "Did you mean 'transB'"),
         ('[[rule]]\nclass = "fp32"', "needs a matcher"),
         ('[[rule]]\nop = 3\nclass = "fp32"', "must be a string"),
         ("[[rule", "not valid TOML"),

@@ -158,6 +158,7 @@ def test_an_output_that_is_also_read_or_is_an_input():
 
 OLD_OPS = [
     (7, "y = Softmax (x)"),
+    (9, "y = MeanVarianceNormalization <axes = [2, 3]> (x)"),
     (11, "y = LogSoftmax <axis = 2> (x)"),
     (7, "y = Upsample <scales = [1.0, 1.0, 1.5, 2.0]> (x)"),
     (9, 's = Constant <value = float[4] {1, 1, 2, 2}> () y = Upsample <mode = "linear"> (x, s)'),
@@ -188,7 +189,14 @@ def test_raising_the_opset_changes_no_result(opset, body):
     result = convert(model, preset="weights", force_bf16="Conv")
     assert result.plan.opset == 22
     assert_close(model, result, feed, 0.01)
-    assert rel_l2(plain_run(model, feed)["y"], bf16conv.run(result, feed)["y"]) < 1e-6
+    for source, engine in ((result, "onnxruntime"), (model, "numpy")):
+        assert rel_l2(plain_run(model, feed)["y"], bf16conv.run(source, feed, engine=engine)["y"]) < 1e-6
+
+
+@pytest.mark.parametrize("preset", ["balanced", "all"])
+def test_mean_variance_normalization_passes_the_checker(preset):
+    text = "(float[1, 4, 5, 6] x) => (float[1, 4, 5, 6] y) { c = Conv (x, w)  y = MeanVarianceNormalization (c) }"
+    assert precisions(convert(parse(text, 9, w=randn(4, 4, 1, 1)), preset=preset))["c"] == "bfloat16"
 
 
 def test_an_opset_that_cannot_be_raised_says_what_that_cost():

@@ -49,6 +49,17 @@ def test_only_the_node_to_blame_moves_and_the_plan_holds_on_new_data():
     assert tuning["curve"][0]["bf16_share"] == 1
 
 
+def test_a_loader_may_refill_one_buffer():
+    def loader():
+        buffer = np.empty((32, 32), "f")
+        for batch in BATCHES:
+            buffer[:] = batch["x"]
+            yield {"x": buffer}
+
+    refilled, fresh = (bf16conv.tune(mlp(), data=data).report.outputs[0].rel_l2 for data in (loader(), BATCHES))
+    assert refilled == fresh
+
+
 def test_light_nodes_move_before_heavy_ones():
     tuned = bf16conv.tune(network("u = Add (h, big) f = Sub (u, big)"), data=BATCHES)
     assert tuned.passed
@@ -99,7 +110,11 @@ def test_without_tune_a_tolerance_only_gates(files):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [(("--tolerance", "1e-6"), "Only an all-float32 model"), (("--max-seconds", "0"), "ran out of time")],
+    [
+        (("--tolerance", "1e-6"), "Only an all-float32 model"),
+        (("--max-seconds", "0"), "ran out of time"),
+        (("--force-bf16", "f"), "while --force-bf16 holds"),
+    ],
 )
 def test_a_search_that_finds_nothing_says_so(files, options, message):
     done = cli("convert", *files, "--tune", *options)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Real
 
 from bf16conv.compare.metrics import OutputError
 from bf16conv.errors import Error, suggest
@@ -36,8 +37,9 @@ class Gate:
             else {EVERY_OUTPUT: tolerance}
         )
         for limit in (*limits.values(), atol or 0, rtol or 0):
-            if not 0 <= limit < math.inf:
-                raise Error(f"a tolerance must be a number from 0 up, not {limit}")
+            if not isinstance(limit, Real) or not 0 <= float(limit) < math.inf:
+                raise Error(f"a tolerance must be a number from 0 up, not {limit!r}")
+        limits = {name: float(limit) for name, limit in limits.items()}
         if metric in _HIGHER_IS_BETTER and max(limits.values(), default=0) > 1:
             raise Error(f"a tolerance on {metric} is the least that it may be, so it cannot be over 1")
         if metric != "rel_l2" and not limits:
@@ -86,6 +88,8 @@ class Gate:
         """What fails, and what only warns."""
         failures: list[str] = []
         warnings: list[str] = []
+        if outputs and not any(output.elements or faults(output) for output in outputs):
+            (failures if self.is_set else warnings).append("every output is empty, so nothing was compared")
         for output in outputs:
             name, value, limit = repr(output.name), self.value(output), self.limit(output.name)
             what = "the share of mismatches" if output.mismatches is not None else "the relative error"

@@ -48,7 +48,9 @@ def fit(model: Model, label: str, stored: Mapping[str, Any], *, samples: bool = 
         elif not value.overridable and not (value.type or "").startswith("optional"):
             hint = suggest(value.name, map(str, extras)) or f" It holds: {', '.join(map(str, stored)) or 'nothing'}."
             raise Error(f"{label}: the input {value.name!r}, {described(value)}, is missing.{hint}")
-    return Batch(label, feed, extras)
+    return Batch(
+        label, feed, {key: held.copy() if isinstance(held, np.ndarray) else held for key, held in extras.items()}
+    )
 
 
 def described(value: Value) -> str:
@@ -88,7 +90,7 @@ def _converted(given: Any, dtype: np.dtype[Any] | None) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise Error(f"is no array: {brief(error)}") from error
     if dtype is None or array.dtype == dtype:
-        return np.asarray(array, order="C")
+        return np.array(array, order="C")  # a copy, since a data loader may fill the same buffer again
     if dtype.kind == "O" and array.dtype.kind in "US":
         return array.astype(str).astype(object)
     if dtype.kind == "O" or not (array.dtype.kind in "biu" or is_real(array.dtype)):

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -111,6 +112,9 @@ class Engine:
     def _reference(self, node: Node, sample: list[Any]) -> Kernel:
         from onnx.reference import ReferenceEvaluator
 
+        if node.kind == "RoiAlign" and node.version < 16:  # onnx.reference would apply opset 16's default
+            node = replace(node, version=16, attributes=dict(node.attributes))
+            node.set("coordinate_transformation_mode", "output_half_pixel")
         try:
             return _evaluated(node, sample, node.version, ReferenceEvaluator)
         except NotImplementedError as error:

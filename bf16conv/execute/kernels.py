@@ -115,8 +115,10 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "OptionalGetElement": lambda node, x: x,
     "OptionalHasElement": lambda node, x=None: np.array(x is not None),
     "Pad": _pad,
+    "Resize": spatial.old_resize,
     "Scatter": _scatter_elements,
     "ScatterElements": _scatter_elements,
     "Softmax": _softmax,
+    "Upsample": spatial.old_resize,
     "ai.onnx.ml::ZipMap": _zip_map,
 }

@@ -40,7 +40,10 @@ def read_batches(data: Data, input_names: list[str]) -> Iterator[tuple[str, Mapp
             yield f"batch {index}", batch
 
 
-def data_files(path: Path) -> list[Path]:
+def data_files(data: Data | None) -> list[Path]:
+    if not isinstance(data, str | os.PathLike):
+        return []
+    path = Path(data)
     return [*path.glob("*.np[yz]"), *path.glob("**/input_*.pb")] if path.is_dir() else [path]
 
 

@@ -116,3 +116,19 @@ def average_pool(node: Node, x: Array) -> Any:
     ones = np.ones((1, 1, *x.shape[2:]), x.dtype)
     counts = sum(window for _, window in _taps(ones, axes, node.get("count_include_pad", 0), 0))
     return sum(window for _, window in _taps(x, axes, 0, 0)) / counts
+
+
+def old_resize(node: Node, x: Array, scales: Any = None, *later: Any) -> Any:
+    """Upsample, and Resize before opset 11."""
+    if node.op == "Resize" and node.version > 10:
+        return NotImplemented
+    for axis, scale in enumerate(np.asarray(node.get("scales", scales), np.float32)):
+        last = x.shape[axis] - 1
+        at = np.minimum(np.arange(int(np.float32(x.shape[axis]) * scale), dtype=np.float32) / scale, last)
+        if node.get("mode", "nearest") == "nearest":
+            x = x.take((np.ceil(at) if scale < 1 else at).astype(np.intp), axis)
+        else:
+            below = at.astype(np.intp)
+            part = (at - below).reshape(-1, *[1] * (x.ndim - 1 - axis))
+            x = x.take(below, axis) * (1 - part) + x.take(np.minimum(below + 1, last), axis) * part
+    return x

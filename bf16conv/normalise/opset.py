@@ -144,6 +144,8 @@ def _adapt(b: Builder, shapes: Callable[[], Mapping[Value, Shape]]) -> None:
                 node.set("nearest_mode", _nearest_mode(node))
                 node.set("coordinate_transformation_mode", "asymmetric")
                 node.inputs.insert(1, None if b.version >= 13 else b.operand(np.zeros(0, np.float32)))
+        case "MeanVarianceNormalization":  # onnx's checker cannot expand it with its default
+            node.set("axes", node.get("axes", [0, 2, 3]))
         case "RoiAlign" if crosses(16):
             node.set("coordinate_transformation_mode", "output_half_pixel")
         case "Split" if crosses(18) and not node.input(1):

@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from bf16conv.model.graph import Graph, Model, Node, Value, present
-from bf16conv.model.ops import CASTS, CONTROL_FLOW, SHAPE_READERS
+from bf16conv.model.ops import CASTS, CONTROL_FLOW, MOVERS, SHAPE_READERS
 from bf16conv.model.ports import Port, Use, ports, used
+from bf16conv.model.weights import Weight
+
+_ONE_SOURCE = MOVERS - {"Concat", "Pad", "Trilu", "Where"}
 
 
 @dataclass(eq=False, slots=True)
@@ -115,3 +118,23 @@ def scalar(value: Value | None) -> float | None:
     ):
         return None
     return float(weight.array().reshape(()))
+
+
+def rearranged(value: Value | None) -> Value | None:
+    """The value that this one is a reshaped, repeated or partial copy of."""
+    for _ in range(4):
+        if not (mover := made_by(value, *_ONE_SOURCE)):
+            break
+        value = mover.inputs[0]
+    return source(value)
+
+
+def filled_with(value: Value | None) -> float | None:
+    """The number, if every element of the value is known to be it."""
+    origin = rearranged(value)
+    if origin and (filler := made_by(origin, "ConstantOfShape")):
+        return scalar(Value("", origin.type, weight=Weight(filler.get("value")))) if filler.get("value") else 0.0
+    array = origin.small_constant() if origin and origin.is_real else None
+    if array is not None and array.size and (array == array.flat[0]).all():
+        return float(array.flat[0])
+    return scalar(origin)

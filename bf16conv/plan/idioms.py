@@ -128,17 +128,25 @@ def _gelu(flow: Flow, gate: Node) -> list[Node]:
     return members
 
 
+def _mean(value: Value | None) -> list[Node]:
+    """The nodes that make a mean, the reduction first."""
+    if direct := made_by(value, "ReduceMean", "GlobalAveragePool"):
+        return [direct]
+    scaling = made_by(value, "Div", "Mul")
+    total = made_by(scaling.inputs[0], "ReduceSum") if scaling else None
+    return [total, scaling] if total and scaling else []
+
+
 def _norm(flow: Flow, root: Node, idioms: Idioms) -> None:
     """x / sqrt(mean(x²) + eps). It is a LayerNorm if x was centred first."""
     eps = made_by(root.inputs[0], "Add", "Max", "Clip")
-    means = (made_by(value, "ReduceMean", "GlobalAveragePool") for value in (eps or root).inputs)
-    mean = next(filter(None, means), None)
-    square = mean and made_by(mean.inputs[0], "Mul", "Pow", f"{TENSORFLOW}Square")
+    mean = next(filter(None, map(_mean, (eps or root).inputs)), [])
+    square = made_by(mean[0].inputs[0], "Mul", "Pow", f"{TENSORFLOW}Square") if mean else None
     if not (x := squared(square)):
         return
     centre = made_by(x, "Sub")
-    average = made_by(centre.inputs[1], "ReduceMean", "GlobalAveragePool") if centre else None
-    members, end = [square, mean, eps, root, average, centre if average else None], root
+    average = _mean(centre.inputs[1]) if centre else []
+    members, end = [square, *mean, eps, root, *average, centre if average else None], root
     inverse = _next(flow, root, "Reciprocal", "Div")
     if inverse and (inverse.op == "Reciprocal" or scalar(inverse.inputs[0]) == 1):
         members.append(end := inverse)

@@ -3,6 +3,7 @@
 import json
 import math
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from bf16conv.compare.blame import Culprit
@@ -25,6 +26,7 @@ class Report:
     _engine: str | None
     _gate: Gate
     _synthetic: bool = False
+    _inputs: list[Path] = field(default_factory=list)  # which saving must not overwrite
     _comparison: Comparison = field(default_factory=Comparison)
     _failures: list[str] = field(default_factory=list)
     _warnings: list[str] = field(default_factory=list)
@@ -65,13 +67,13 @@ class Report:
         return dict(_strict(self._content()))
 
     def save_json(self, path: StrPath) -> None:
-        write_text(path, json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n")
+        write_text(path, json.dumps(self.to_dict(), indent=1, allow_nan=False) + "\n", self._inputs)
 
     def save_html(self, path: StrPath) -> None:
         """One page that works offline."""
         from bf16conv.report.page import render
 
-        write_text(path, render(self._content()))
+        write_text(path, render(self._content()), self._inputs)
 
     def __str__(self) -> str:
         from bf16conv.report.terminal import as_text

@@ -10,7 +10,7 @@ from bf16conv.execute.batches import Batch, batches
 from bf16conv.execute.engine import Engine, UserKernels
 from bf16conv.execute.native import OpenVinoRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runner
-from bf16conv.execute.sources import Data
+from bf16conv.execute.sources import Data, data_files
 from bf16conv.execute.synthetic import Shapes, check_shapes
 from bf16conv.model.graph import Model
 from bf16conv.report.report import Report
@@ -67,6 +67,7 @@ def judge(original: Runs, converted: Runs, given: Iterable[Batch], check: Check)
         _engine=check.engine if check.engine == "openvino" else Engine(check.engine).name,
         _gate=check.gate,
         _synthetic=check.data is None,
+        _inputs=[*original.model.files(), *converted.model.files(), *data_files(check.data)],
         _comparison=found,
         _failures=failures,
         _warnings=warnings,

@@ -90,6 +90,20 @@ def check_spelling(user: RuleFile, ops_in_model: Iterable[str] = ()) -> None:
             for pattern in globs.patterns:
                 if not Globs(pattern).match(known) and not (foreign and what == "op"):
                     raise Error(f"{placed.source}: unknown {what} {pattern!r}.{suggest(pattern, known)}")
+        if placed.rule.attribute and not foreign:
+            _check_attributes(placed)
+
+
+def _check_attributes(placed: PlacedRule) -> None:
+    """Only ONNX's own ops say which attributes they have."""
+    from onnx import defs
+
+    schemas = [schema for schema in defs.get_all_schemas_with_history() if schema.name in placed.ops.patterns]
+    named = {schema.name for schema in schemas}
+    if named and named == set(placed.ops.patterns) and named.isdisjoint(op.name for op in built_in("ops").ops):
+        known = {name for schema in schemas for name in schema.attributes}
+        for name in sorted(placed.rule.attribute.keys() - known):
+            raise Error(f"{placed.source}: unknown attribute {name!r}.{suggest(name, known)}")
 
 
 def to_toml(content: RuleFile) -> str:

@@ -14,7 +14,7 @@ from bf16conv.errors import Error
 from bf16conv.execute.batches import Batch
 from bf16conv.execute.engine import Engine
 from bf16conv.execute.runner import Runner
-from bf16conv.files import StrPath, check_writable, write_text
+from bf16conv.files import StrPath, write_text
 from bf16conv.model.graph import Model
 from bf16conv.plan.options import Options
 from bf16conv.plan.planner import Planner
@@ -46,8 +46,8 @@ class Tuning(Conversion):
 
     def save_rules(self, path: StrPath) -> None:
         """Write a rule file with which `convert` makes the same model, with no data and no other option."""
-        check_writable(Path(path), [*self._original.files(), *self._options.files()])
-        write_text(path, to_toml(as_rule_file(self._prepared, self._options, Path(path).parent)))
+        text = to_toml(as_rule_file(self._prepared, self._options, Path(path).parent))
+        write_text(path, text, [*self.report._inputs, *self._options.files()])
 
 
 def tune(
@@ -89,6 +89,8 @@ def tune(
             cause = (
                 f"The search {stopped} with no plan that passes"
                 if stopped
+                else "No plan meets the tolerance while --force-bf16 holds nodes in bfloat16"
+                if options.force_bf16
                 else "Only an all-float32 model meets the tolerance"
             )
             summary["outcome"] = f"{cause}. The best {objective.metric} found is {result.error:.4g}."

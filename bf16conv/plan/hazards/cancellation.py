@@ -1,15 +1,19 @@
 """Differences of nearly equal numbers, which leave only the bits that bfloat16 drops."""
 
+from collections.abc import Iterator
+
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import MOVERS, TENSORFLOW
-from bf16conv.plan.flow import made_by, scalar, source
+from bf16conv.plan.flow import filled_with, made_by, scalar, source
 from bf16conv.plan.hazards.findings import Back, Hazards, at
 from bf16conv.plan.idioms import squared
 
 _AVERAGES = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "AveragePool", "GlobalAveragePool", f"{TENSORFLOW}Sum")
 _PRODUCTS = ("Mul", "Pow", f"{TENSORFLOW}Square")
 _SCALINGS = ("Add", "Sub", "Mul", "Div", "Max", "Min")
-_PLAIN = (*sorted(MOVERS - {"Where", "Concat"}), "Clip", "Neg", "Relu", "Abs")
+_CHOICES = ("Where", "Concat")
+_PLAIN = (*sorted(MOVERS.difference(_CHOICES)), "Clip", "Neg", "Relu", "Abs")
+_REACH = 6  # nodes that a search looks back over
 
 
 def find(hazards: Hazards) -> None:
@@ -18,7 +22,7 @@ def find(hazards: Hazards) -> None:
         if node in hazards.idioms.statistics:
             name, root = hazards.idioms.statistics[node]
             hazards.pin(step, f"statistics of the {name} at {root.id}")
-        elif step.kind == "Sub" and (_is_variance(node) or _is_exp_minus_one(node)):
+        elif step.kind in {"Add", "Sub"} and (_is_variance(node) or _is_exp_minus_one(node)):
             hazards.pin(step, reason := f"cancellation in {at(node)}")
             hazards.keep_exact(step.inputs, reason, Back.TO_HEAVY)
         elif step.kind == "Log1p" or (
@@ -31,8 +35,25 @@ def find(hazards: Hazards) -> None:
                 hazards.pin(member, f"cancellation in {at(node)}")
 
 
-def _is_exp_minus_one(difference: Node) -> bool:
-    return bool(_behind_scaling(difference.inputs[0], "Exp")) and scalar(difference.inputs[1]) == 1
+def _subtractions(node: Node) -> Iterator[list[Value | None]]:
+    """Its operands in both orders, if an Add or Sub takes one from the other."""
+    if node.kind == "Sub" or any(map(_is_negated, node.inputs)):
+        yield from (node.inputs, node.inputs[::-1])
+
+
+def _is_negated(value: Value | None) -> bool:
+    product = made_by(value, "Mul")
+    factors = product.inputs if product else [value]
+    return bool(made_by(value, "Neg")) or any((scalar(factor) or 0) < 0 for factor in factors)
+
+
+def _is_exp_minus_one(node: Node) -> bool:
+    return any(_behind_scaling(first, "Exp") and _is_one(second) for first, second in _subtractions(node))
+
+
+def _is_one(value: Value | None) -> bool:
+    """Of either sign, perhaps with an epsilon."""
+    return abs(abs(filled_with(value) or 0) - 1) < 0.01
 
 
 def _own_mean(difference: Node) -> Value | None:
@@ -50,16 +71,18 @@ def _variable(node: Node) -> Value | None:
 
 
 def _behind_scaling(value: Value | None, *kinds: str) -> Node | None:
-    for _ in range(6):
+    for _ in range(_REACH):
         node = made_by(value, *kinds, *_PLAIN, *_SCALINGS)
-        if node is None or (value := _variable(node)) is None:
+        if node and node.kind == "Div" and made_by(node.inputs[0], *_AVERAGES):  # by a count that only a run tells
+            value = node.inputs[0]
+        elif node is None or (value := _variable(node)) is None:
             return node if node and node.kind in kinds else None
     return None
 
 
-def _is_variance(difference: Node) -> bool:
+def _is_variance(node: Node) -> bool:
     """E[xy] - E[x]E[y], or |x|² - 2xy as in a distance matrix."""
-    for first, second in (difference.inputs, difference.inputs[::-1]):
+    for first, second in _subtractions(node):
         product = _behind_scaling(second, *_PRODUCTS)
         factors = [squared(product)] if squared(product) else product.inputs if product else []
         if _behind_scaling(first, *_AVERAGES) and factors and all(_behind_scaling(f, *_AVERAGES) for f in factors):
@@ -75,18 +98,14 @@ def _is_energy(value: Value | None) -> bool:
     return bool(total and (total.op == "ReduceSumSquare" or squared(made_by(total.inputs[0], *_PRODUCTS))))
 
 
-def _near_one(value: Value | None, logarithm: bool) -> bool:
-    """1 - p, perhaps with an epsilon; under a logarithm also 1 + x, whose result is about x."""
-    for _ in range(6):
-        node = made_by(value, *_PLAIN, *_SCALINGS)
-        if node is None:
-            return False
-        numbers = [scalar(operand) for operand in node.inputs] if node.kind in {"Add", "Sub"} else []
-        if any(number is not None and abs(abs(number) - 1) < 0.01 for number in numbers):
-            negated = any(made_by(operand, "Neg") for operand in node.inputs)
-            return logarithm or negated or node.kind == "Sub"
-        if logarithm and node.kind == "Div" and scalar(node.inputs[1]) is None:
-            value = node.inputs[1]
-        else:
-            value = _variable(node)
-    return False
+def _near_one(value: Value | None, logarithm: bool, reach: int = _REACH) -> bool:
+    """1 - p; under a logarithm also 1 + x, whose result is about x."""
+    node = made_by(value, *_PLAIN, *_SCALINGS, *_CHOICES)
+    if node is None or not reach:
+        return False
+    if node.kind in {"Add", "Sub"} and any(map(_is_one, node.inputs)):
+        return logarithm or any(_subtractions(node))
+    if node.kind in _CHOICES:
+        return any(_near_one(operand, logarithm, reach // 2) for operand in node.inputs[:4])
+    is_odds = logarithm and node.kind == "Div" and scalar(node.inputs[1]) is None
+    return _near_one(node.inputs[1] if is_odds else _variable(node), logarithm, reach - 1)

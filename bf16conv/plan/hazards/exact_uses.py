@@ -2,6 +2,7 @@
 
 from bf16conv.model.graph import Node
 from bf16conv.model.ops import CASTS, INTEGER_HEAVY, MOVERS
+from bf16conv.plan.flow import made_by, rearranged, source
 from bf16conv.plan.hazards.findings import Back, Hazards, at
 
 _COMPARISONS = ("Equal", "Greater", "GreaterOrEqual", "IsInf", "Less", "LessOrEqual", "NonZero")
@@ -33,6 +34,8 @@ def find(hazards: Hazards) -> None:
             use = ((0,), "count or position for", back)
         elif step.kind == "MaxPool" and node.output(1):  # its indices are an ArgMax
             use = _USES["ArgMax"]
+        elif step.kind in _COMPARISONS and _finds_peaks(node):
+            use = ((0, 1), "scores ranked by", Back.TO_HEAVY)
         elif _is_quantized(node) and not step.port:
             use = (tuple(range(len(step.inputs))), "quantized by", Back.UNLEARNED)
         if node.inserted and step.kind not in CASTS:
@@ -44,6 +47,12 @@ def find(hazards: Hazards) -> None:
                 hazards.pin(step, reason)
             hazards.keep_exact(map(node.input, indices), reason, back)
     _quantized_regions(hazards)
+
+
+def _finds_peaks(comparison: Node) -> bool:
+    """x == max(x), which is how a heat map's detector suppresses what is no maximum."""
+    peaks = (made_by(rearranged(value), "MaxPool", "ReduceMax", "ReduceMin") for value in comparison.inputs)
+    return any(peak and source(peak.inputs[0]) in map(source, comparison.inputs) for peak in peaks)
 
 
 def _is_quantized(node: Node) -> bool:

@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from enum import Enum, auto
 
 from bf16conv.model.graph import Node, Value
-from bf16conv.model.ops import HEAVY, INTEGER_HEAVY
-from bf16conv.plan.flow import Flow, Step
+from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, RANDOM, SPARSE_SEGMENT
+from bf16conv.plan.flow import Flow, Step, source
 from bf16conv.plan.idioms import Idioms
+
+_SAMPLE_TYPES = {"tensor(uint8)", "tensor(int8)", "tensor(uint16)", "tensor(int16)"}
 
 
 class Back(Enum):
@@ -27,9 +29,9 @@ class Hazards:
         heavy = (value for step in flow.steps if step.kind in HEAVY for value in step.results())
         self.learned = flow.downstream(heavy, _passes_values)
         self._walked: set[tuple[Value, Back]] = set()
-        tables = (v for step in flow.steps if "Lookup" in idioms.names[step.node] for v in step.results())
+        sources = (value for step in flow.steps if _makes_data(step) for value in step.results())
         inputs = (value for value in flow.model.graph.inputs if value.is_real)
-        self._data = flow.downstream([*inputs, *tables], _passes_values)
+        self._data = flow.downstream([*inputs, *sources], _passes_values)
 
     def pin(self, step: Step, reason: str) -> None:
         self.steps.setdefault(step, reason)
@@ -57,6 +59,14 @@ class Hazards:
 
 def at(node: Node) -> str:
     return f"{node.op} at {node.id}"
+
+
+def _makes_data(step: Step) -> bool:
+    """Embeddings, pixels, samples and noise, as opposed to positions."""
+    first = source(step.inputs[0]) if step.inputs else None
+    if step.kind == "Gather" or step.kind in SPARSE_SEGMENT:
+        return bool(first and first.constant and len(first.constant.proto.dims) > 1)
+    return step.kind in RANDOM - {"Dropout"} or bool(first and first.type in _SAMPLE_TYPES)
 
 
 def _passes_values(step: Step, value: Value) -> bool:

@@ -18,17 +18,21 @@ _MASK_OPERAND = {
 }
 _ADDING = {"Add", "Sub", "Sum", "Where"}
 _MOVING = MOVERS | CASTS | SEQUENCE_MOVERS | {"ScatterElements", "ScatterND", "Dropout"}
-_KEEPS_HUGE = _MOVING | _ADDING | {"Mul", "Div", "Neg", "Min", "Max", "Clip", "ReduceMax", "ReduceMin"}
+_BOUNDING = {"Min", "Max", "Clip"}
+_PICKING = {"ReduceMax", "ReduceMin", "MaxPool", "GlobalMaxPool"}
+_KEEPS_HUGE = _MOVING | _ADDING | _BOUNDING | _PICKING | {"Mul", "Div", "Neg", "LogSoftmax"}
 
 
 def find(hazards: Hazards) -> None:
     flow = hazards.flow
-    attention_masks = [m for s in flow.steps if s.kind in ATTENTION and (m := s.node.input(_MASK_OPERAND[s.kind]))]
+    given_masks = [m for s in flow.steps if s.kind in ATTENTION and (m := s.node.input(_MASK_OPERAND[s.kind]))]
     exponents = [value for step in flow.steps if step.kind in _SOFTMAXES for value in step.operands()]
-    scores = flow.upstream([*attention_masks, *exponents], lambda step: step.kind in _KEEPS_HUGE)
+    gemms = (s for v in flow.upstream(exponents, _keeps_huge) if (s := flow.maker.get(v)) and s.kind == "Gemm")
+    given_masks += [bias for step in gemms if (bias := step.node.input(2)) and not bias.constant]
+    scores = flow.upstream([*given_masks, *exponents], _keeps_huge)
 
     # Nothing tells what an input or an unknown op holds, so any that reaches a softmax may be a mask.
-    heavy = (value for step in flow.steps if step.kind in HEAVY - ATTENTION for value in step.operands())
+    heavy = (value for step in flow.steps if step.kind in HEAVY - ATTENTION for value in step.operands()[:2])
     data = flow.upstream(heavy, lambda step: step.kind in _MOVING)
     inputs = set(flow.model.graph.inputs)
     unseen = [
@@ -36,11 +40,13 @@ def find(hazards: Hazards) -> None:
     ]
     maybe = flow.downstream(unseen, lambda step, v: _passes(step, v) and any(r in scores for r in step.results()))
     added = (v for value in scores if (s := flow.maker.get(value)) and s.kind in _ADDING for v in s.operands())
-    additive = flow.upstream([*attention_masks, *added], lambda step: step.kind in _KEEPS_HUGE)
+    additive = flow.upstream([*given_masks, *added], _keeps_huge)
     hazards.masks.update(value for value in unseen if value in additive)
 
     constants = [value for value in flow.model.values() if _is_huge(hazards, value, value in scores)]
-    certain = flow.downstream(constants, _passes)
+    # Before a softmax, a huge bound is there to make a mask of -inf finite.
+    bounds = {step for value in scores if (step := flow.maker.get(value)) and step.kind in _BOUNDING}
+    certain = flow.downstream(constants, lambda step, value: step in bounds or _passes(step, value))
     hazards.huge.update(maybe, certain)
 
     # Saturating is harmless before a softmax, but not where the value itself is a result.
@@ -52,6 +58,10 @@ def find(hazards: Hazards) -> None:
                     hazards.exact.add(value)
                     if step := flow.maker.get(value):
                         hazards.pin(step, f"a value too large for bfloat16 at the output {output.name}")
+
+
+def _keeps_huge(step: Step) -> bool:
+    return step.kind in _KEEPS_HUGE
 
 
 def _passes(step: Step, value: Value) -> bool:

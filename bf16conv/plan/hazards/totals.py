@@ -1,11 +1,11 @@
 """Running totals, which stop growing at 256 times their step."""
 
-from bf16conv.model.graph import Node
+from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import HEAVY, MOVERS, RECURRENT
 from bf16conv.plan.flow import Step
 from bf16conv.plan.hazards.findings import Back, Hazards, at
 
-_ACCUMULATING = {"Add", "Sub", "Sum", "Mean", "Mul", "Div"}
+_ACCUMULATING = {"Add", "Sub", "Sum", "Mean", "Mul", "Div", "ReduceSum", "Gemm"}
 
 
 def find(hazards: Hazards) -> None:
@@ -31,8 +31,13 @@ def _totals(hazards: Hazards, loop: Node, ports: list[Step]) -> None:
     def light(step: Step) -> bool:
         return step.node in inside and step.kind not in HEAVY
 
-    forward = flow.downstream((v for port in ports for v in port.results()), lambda step, _: light(step))
-    backward = flow.upstream((v for port in ports for v in port.inputs[1:] if v), light)
+    def adds(step: Step, value: Value) -> bool:
+        return light(step) or (step.kind == "Gemm" and step.node.input(2) is value)
+
+    forward = flow.downstream((v for port in ports for v in port.results()), adds)
+    backward = flow.upstream(
+        (v for port in ports for v in port.inputs[1:] if v), lambda s: not forward.keys().isdisjoint(s.results())
+    )
     on_cycle = {value for value in forward if value in backward and value in flow.maker}
     sums = [value for value in forward if value in on_cycle and flow.maker[value].kind in _ACCUMULATING]
 
