@@ -96,6 +96,12 @@ def test_openvino_confirms_the_emulated_error(bf16_io):
     assert real.verdict == ("pass" if cpu_has_bf16() else "warn")
 
 
+def test_a_native_run_cannot_compare_layers():
+    model = convnet("y = Relu (c)")
+    with pytest.raises(bf16conv.Error, match="layers are compared by emulation"):
+        bf16conv.diff(model, convert(model), data=FEED, engine="openvino", layers=True)
+
+
 @pytest.mark.parametrize("runtime", ["openvino", "ort-cpu"])
 def test_bench_prints_a_ratio_and_its_spread(runtime, tmp_path):
     path = saved(mlp(), tmp_path / "m.onnx")

@@ -69,8 +69,7 @@ def compare(
     differences = {value.name: Difference(closeness=gate.closeness) for value in original.model.graph.outputs}
     pairs, tracer = {}, None
     if layers:
-        if not isinstance(original, Runner) or not isinstance(converted, Runner):
-            raise Error("layers are compared by emulation; use the numpy or onnxruntime engine")
+        assert isinstance(original, Runner) and isinstance(converted, Runner), "only emulation shows the layers"
         pairs = pair_nodes(original.model, converted.model)
         tracer = Layers(original, converted, pairs)
     worst: list[tuple[float, Feed]] = []

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -18,7 +18,6 @@ from bf16conv.model.types import numpy_type
 from bf16conv.normalise.expand import EXPANSIONS
 from bf16conv.numerics import BFLOAT16, widen
 
-EngineName = Literal["numpy", "onnxruntime"]
 Kernel = Callable[[list[Any]], list[Any]]
 UserKernels = Mapping[str, Callable[..., Any]]
 

@@ -101,7 +101,7 @@ def _blame(console: Console, report: Content) -> None:
         say(console, f"First new NaN or Inf: {report['first_non_finite']}", "red")
     say(
         console,
-        f"{len(report['layers']):,} tensors compared. Culprits, with the output error that each makes alone:",
+        f"{len(report['layers']):,} tensors compared. Culprits, with the error each makes alone on the worst batch:",
         "bold",
     )
     for culprit in report["culprits"][:5]:
