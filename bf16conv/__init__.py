@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from bf16conv.api import convert, diff, run, tune
-    from bf16conv.conversion import Conversion
+    from bf16conv.conversion import Conversion, Tuning
     from bf16conv.errors import Error
     from bf16conv.report.report import Report
     from bf16conv.rulebook.rules import NodeInfo, Rule
-    from bf16conv.tuning.tuner import Tuning
 
 __all__ = ["Conversion", "Error", "NodeInfo", "Report", "Rule", "Tuning", "convert", "diff", "run", "tune"]
 __version__ = "0.1.0"
@@ -20,10 +19,9 @@ __version__ = "0.1.0"
 _HOMES = {
     **dict.fromkeys(("convert", "diff", "run", "tune"), "api"),
     **dict.fromkeys(("NodeInfo", "Rule"), "rulebook.rules"),
-    "Conversion": "conversion",
+    **dict.fromkeys(("Conversion", "Tuning"), "conversion"),
     "Error": "errors",
     "Report": "report.report",
-    "Tuning": "tuning.tuner",
 }
 
 if not TYPE_CHECKING:  # onnx takes most of a second to import, and `bf16conv --help` needs none of it

@@ -16,10 +16,10 @@ class NoKernelError(ExecutionError):
     """A model holds an op that the engine cannot compute, whatever the inputs."""
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], most: int = 3) -> str:
     """A sentence that offers the nearest known names, or nothing if none is near."""
     by_folded = {name.casefold(): name for name in known}
-    near = difflib.get_close_matches(word.casefold(), by_folded, n=3)
+    near = difflib.get_close_matches(word.casefold(), by_folded, n=most)
     return f" Did you mean {' or '.join(repr(by_folded[name]) for name in near)}?" if near else ""
 
 
@@ -27,3 +27,9 @@ def brief(error: BaseException) -> str:
     """Another library's error as one short line."""
     text = " ".join(str(error).split()) or type(error).__name__
     return text if len(text) <= 300 else f"{text[:140]} ... {text[-150:]}"
+
+
+def printable(text: object) -> str:
+    """Text from a model or a user, with nothing in it that a terminal would obey."""
+    plain = str(text)
+    return plain if plain.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in plain)

@@ -2,17 +2,16 @@
 
 import os
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bf16conv.compare.comparison import Runs, check_interfaces
 from bf16conv.compare.timing import interleaved
-from bf16conv.conversion import Conversion, collector_paused
+from bf16conv.converted import Converted, collector_paused
 from bf16conv.errors import Error, ExecutionError, NoKernelError
 from bf16conv.execute.batches import batches
 from bf16conv.execute.native import OpenVinoRunner, OrtRunner, cpu_has_bf16
@@ -21,14 +20,13 @@ from bf16conv.files import check_writable
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
 from bf16conv.model.save import data_path
-from bf16conv.plan.options import Options
+from bf16conv.options import Options
 from bf16conv.plan.plan import Decision
-from bf16conv.plan.policy import Policy
-from bf16conv.plan.prepare import prepare
+from bf16conv.report.content import Content, Sizes, Verification
 from bf16conv.report.report import Report
-from bf16conv.report.verify import Check, unverified, verify
 from bf16conv.rulebook.files import read_rules
-from bf16conv.tuning.tuner import Tuning, tune
+from bf16conv.tuning.tuner import tune
+from bf16conv.verify import Check, unverified, verify
 
 
 @dataclass(frozen=True)
@@ -47,11 +45,11 @@ class Destinations:
         if len(set(taken)) < len(taken):
             raise Error(f"{max(taken, key=taken.count)}: is named for two outputs")
 
-    def write(self, report: Report) -> None:
+    def write(self, content: Content) -> None:
         if self.json:
-            report.save_json(self.json)
+            Report(content).save_json(self.json)
         if self.html:
-            report.save_html(self.html)
+            Report(content).save_html(self.html)
 
 
 def convert_file(
@@ -64,38 +62,33 @@ def convert_file(
     verifies: bool,
     tunes: bool,
     max_seconds: float | None,
-) -> Report:
+) -> Content:
     assert to.model
-    declared = options.user.ops
     with collector_paused():
-        model = load(path, declared)
-        to.check([*model.files(), *options.files()], check)
-        check.validate(model)
-        if check.data is not None and not tunes:  # bad data must show before anything is written
-            deque(batches(model, check.data), maxlen=0)
-
-        def original() -> Model:
-            return load(model.source, declared, path)
-
-        conversion = None if tunes else Conversion(prepare(model, options), options)
-    conversion = conversion or tune(original, options, check, None, 0.0, max_seconds)
-    written = conversion._save(to.model, external)
-    if isinstance(conversion, Tuning):
-        report = conversion.report
-        report._bf16 = str(to.model)
+        model = load(path, options.user.ops)
+    to.check([*model.files(), *options.files()], check)
+    check.validate(model)
+    if check.data is not None and not tunes:  # bad data must show before anything is written
+        deque(batches(model, check.data), maxlen=0)
+    tuned = tune(model, options, check, None, 0.0, max_seconds) if tunes else None
+    converted = tuned.converted if tuned else Converted.of(model, options)
+    sizes = Sizes(before=_size(model.files()), after=_size(converted.save(to.model, external)))
+    if tuned:
+        content = tuned.content(written=to.model, sizes=sizes)
         if to.rules:
-            conversion.save_rules(to.rules)
-    elif not verifies:
-        report = unverified(str(path), str(to.model), check.gate, "--no-verify was given")
+            tuned.save_rules(to.rules)
+    elif verifies:
+        content = Content(
+            _verify_written(model, load(to.model, options.user.ops), check), converted.summary(sizes=sizes)
+        )
     else:
-        report = _verify_written(original(), load(to.model, declared), check)
-    sizes = {"size_before": _size(model.files()), "size_after": _size(written)}
-    report._conversion, report._reasons = conversion._summary() | sizes, conversion._reasons()
-    to.write(report)
-    return report
+        skipped = unverified(str(path), str(to.model), check.gate, "--no-verify was given")
+        content = Content(skipped, converted.summary(sizes=sizes))
+    to.write(content)
+    return content
 
 
-def _verify_written(original: Model, written: Model, check: Check) -> Report:
+def _verify_written(original: Model, written: Model, check: Check) -> Verification:
     try:
         return verify(original, written, check)
     except ExecutionError as error:
@@ -108,27 +101,35 @@ def _size(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files)
 
 
-def diff_files(fp32: Path, bf16: Path, rules: Iterable[Path], check: Check, to: Destinations) -> Report:
+def diff_files(fp32: Path, bf16: Path, rules: Iterable[Path], check: Check, to: Destinations) -> Content:
     declared = read_rules(rules).ops
     original, converted = load(fp32, declared), load(bf16, declared)
     to.check([*original.files(), *converted.files(), *rules], check)
-    report = verify(original, converted, check)
-    to.write(report)
-    return report
+    content = Content(verify(original, converted, check))
+    to.write(content)
+    return content
 
 
-def explain_file(path: Path, options: Options, globs: Iterable[str]) -> tuple[list[Decision], tuple[str, ...]]:
+def explain_file(path: Path, options: Options, globs: Sequence[str]) -> tuple[list[Decision], tuple[str, ...]]:
     """The decisions for the nodes that match any glob, or for all, and the conversion's notes."""
     with collector_paused():
-        prepared = prepare(load(path, options.user.ops), options)
-        conversion = Conversion(prepared, options)
-    policy = Policy(prepared.analysis.model, prepared.analysis.idioms, options)
-    policy.check_globs("--filter", globs)
-    shown = {node.id for node in policy.select(globs)}
-    return [d for d in conversion.plan.nodes.values() if not globs or d.id in shown], conversion.notes
+        converted = Converted.of(load(path, options.user.ops), options)
+    selection = converted.prepared.analysis.selection
+    selection.check("--filter", globs)
+    shown = {node.id for node in selection.nodes(globs)}
+    return [d for d in converted.plan.nodes.values() if not globs or d.id in shown], converted.notes
 
 
-def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int) -> Mapping[str, Any]:
+@dataclass(frozen=True)
+class Timing:
+    name: str
+    seconds: float
+    speed_up: float  # the median over the rounds, then the 10th and 90th percentiles
+    speed_up_low: float
+    speed_up_high: float
+
+
+def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int) -> tuple[list[Timing], str | None]:
     """Times on the first batch. On OpenVINO, its own automatic bfloat16 runs beside the two."""
     original, converted = load(fp32), load(bf16)
     check_interfaces(original, converted)
@@ -145,8 +146,7 @@ def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int)
         note = "ort-cpu uses no bfloat16 instructions, on any CPU: expect no gain." if runtime == "ort-cpu" else None
     feed = next(iter(check.batches(runners["float32"]))).feed
     times = interleaved([partial(runner.run, feed) for runner in runners.values()], rounds)
-    rows = [
-        (name, float(np.median(times[:, i])), np.percentile(times[:, 0] / times[:, i], [50, 10, 90]).tolist())
+    return [
+        Timing(name, float(np.median(times[:, i])), *np.percentile(times[:, 0] / times[:, i], [50, 10, 90]).tolist())
         for i, name in enumerate(runners)
-    ]
-    return {"rows": rows, "note": note}
+    ], note

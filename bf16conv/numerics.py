@@ -1,42 +1,101 @@
-"""Rounding to bfloat16."""
+"""The 16-bit formats, and rounding to them."""
 
+import re
+from dataclasses import dataclass
+from functools import cache, cached_property
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+from onnx import TensorProto
 
 Array = NDArray[Any]
-BFLOAT16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-
-# A quarter of bfloat16's range, so that adding saturated masks stays finite.
-SATURATION = 2.0**126
 
 
-def saturate(values: Array) -> Array:
-    """Pull finite values in to ±SATURATION. Infinities and NaNs stay."""
-    if not values.size or (values.min() >= -SATURATION and values.max() <= SATURATION):
-        return values
-    return np.where(np.isinf(values), values, np.clip(values, -SATURATION, SATURATION))
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    """A 16-bit floating type. A conversion has one, and passes it down."""
+
+    name: str
+    suffix: str  # in the names of tensors and files
+    onnx_type: int
+    dtype: np.dtype[Any]
+    largest: float
+    significant_bits: int
+    first_opset: int  # the first in which Cast makes it
+    huge: float  # a finite value from here on is taken for a mask
+    saturation: float  # what a mask becomes: a quarter of the range, so that masks can still be added
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @cached_property
+    def tensor_type(self) -> str:
+        """As schemas spell it."""
+        return f"tensor({self.name})"
+
+    def round(self, values: Array) -> Array:
+        """What a Cast leaves of each value, as float32: nearest even, and infinity on overflow."""
+        with np.errstate(over="ignore", invalid="ignore"):
+            return values.astype(self.dtype).astype(np.float32)
+
+    def saturate(self, values: Array) -> Array:
+        """Huge finite values become ±saturation. Infinities and NaNs stay."""
+        if not values.size or (-self.huge < values.min() and values.max() < self.huge):
+            return values
+        return np.where(np.isfinite(values) & (np.abs(values) >= self.huge), np.sign(values) * self.saturation, values)
+
+    def narrow(self, values: Array) -> Array:
+        """How a constant is stored: saturated, then rounded."""
+        with np.errstate(invalid="ignore"):
+            return self.saturate(values).astype(self.dtype)
 
 
-def narrow(values: Array) -> Array:
-    """How a constant is stored: saturated, then rounded to nearest even."""
-    with np.errstate(invalid="ignore"):
-        return saturate(values).astype(BFLOAT16)
+BFLOAT16 = Format(
+    name="bfloat16",
+    suffix="bf16",
+    onnx_type=TensorProto.BFLOAT16,
+    dtype=np.dtype(ml_dtypes.bfloat16),
+    largest=float(ml_dtypes.finfo(ml_dtypes.bfloat16).max),
+    significant_bits=8,
+    first_opset=13,
+    huge=2.0**126,
+    saturation=2.0**126,
+)
+FLOAT16 = Format(
+    name="float16",
+    suffix="fp16",
+    onnx_type=TensorProto.FLOAT16,
+    dtype=np.dtype(np.float16),
+    largest=65504.0,
+    significant_bits=11,
+    first_opset=7,
+    huge=65504.0,
+    saturation=2.0**14,
+)
+FORMATS = {format.name: format for format in (BFLOAT16, FLOAT16)}
+ONNX_TYPES = {format.onnx_type: format for format in FORMATS.values()}
+_TENSOR_TYPES: dict[str | None, Format] = {format.tensor_type: format for format in FORMATS.values()}
+_DTYPES = {format.dtype for format in FORMATS.values()}
+
+
+def format_of(type_name: str | None) -> Format | None:
+    """The format of a 16-bit tensor type, and None for any other type."""
+    return _TENSOR_TYPES.get(type_name)
+
+
+@cache
+def widened_type(type_name: str) -> str:
+    """The type with float32 in place of either format, also inside a container."""
+    return re.sub("b?float16", "float", type_name)
 
 
 def widen(values: Array) -> Array:
-    """bfloat16 as float32, which is exact. Other types pass through."""
-    return values.astype(np.float32) if values.dtype == BFLOAT16 else values
-
-
-def rounded(values: Array, through: np.dtype[Any] = BFLOAT16) -> Array:
-    """What a Cast to a 16-bit type leaves of each value, as float32. It overflows as a Cast does."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        return values.astype(through).astype(np.float32)
+    """Either format as float32, which is exact. Other types pass through."""
+    return values.astype(np.float32) if values.dtype in _DTYPES else values
 
 
 def is_real(dtype: np.dtype[Any]) -> bool:
     """True for every floating type; NumPy gives those of ml_dtypes no kind."""
-    return "float" in dtype.name
+    return dtype.kind == "f" or (dtype.kind == "V" and "float" in dtype.name)

@@ -19,6 +19,18 @@ EXCUSED = {
     r"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "float32 is as far off",
 }
 EXCUSED_ON_ONNXRUNTIME = {r"test_averagepool_1d_dilations_same": "its kernel pads otherwise, in float32 too"}
+REFUSED_BY_ONNXRUNTIME = {  # its kernels refuse these inputs in float32 too
+    "test_attention_4d_diff_heads_mask4d_padded_kv",
+    "test_maxunpool_export_4d",
+    *(
+        f"test_linear_attention_{case}"
+        for case in (
+            *("decode_step", "delta", "explicit_scale", "gated", "gated_delta", "gated_delta_beta_scalar"),
+            *("gated_delta_gqa", "gated_delta_mqa", "gated_per_head_decay", "linear", "linear_t1_no_past"),
+            *("no_past_explicit_zeros", "prefill_with_past"),
+        )
+    ),
+}
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +69,7 @@ def passes_the_checker(model):
 @pytest.mark.parametrize(("preset", "engine"), [(p, e) for p in ("balanced", "all") for e in ENGINES])
 def test_backend_cases(cases, preset, engine):
     excused = EXCUSED | (EXCUSED_ON_ONNXRUNTIME if engine == "onnxruntime" else {})
-    executed, far = 0, []
+    executed, far, refused = 0, [], []
     for case in cases:
         result = convert(case.model, preset=preset, checker=passes_the_checker(case.model))
         inputs, expected = case.data_sets[0]
@@ -65,10 +77,12 @@ def test_backend_cases(cases, preset, engine):
         try:
             actual = bf16conv.run(result, feed, engine=engine)
         except bf16conv.Error:
+            refused.append(case.name)
             continue
         executed += 1
         if not all(map(is_near, expected, actual.values())):
             far.append(case.name)
     print(f"{preset}, {engine}: {len(cases)} convert, {executed} execute, {executed - len(far)} are near")
     assert [name for name in far if not any(re.match(pattern, name) for pattern in excused)] == []
-    assert executed >= 0.95 * len(cases) > 1000
+    assert [name for name in refused if engine == "numpy" or name not in REFUSED_BY_ONNXRUNTIME] == []
+    assert executed > 1000

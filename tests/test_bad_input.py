@@ -111,7 +111,7 @@ def test_a_link_out_of_the_models_folder_is_refused(tmp_path):
 @pytest.mark.parametrize("flag", ["-o", "--json", "--html"])
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("m.onnx", "overwrite the input"), ("weights.bin", "overwrite the input"), ("no/out", "does not exist")],
+    [("m.onnx", "overwrite the input"), ("weights.bin", "overwrite the input"), ("m.onnx/out", "is not a folder")],
 )
 def test_a_bad_destination_is_refused_before_any_work(flag, name, cause, tmp_path):
     external(lambda data: None)(path := tmp_path / "m.onnx")
@@ -125,7 +125,7 @@ def test_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
     assert_refused(cli("convert", saved(mlp(), tmp_path / "m.onnx")), tmp_path, "cannot be written")
 
 
-@pytest.mark.parametrize("place", ["bf16conv.model.weights.narrow", "pathlib.Path.replace"])
+@pytest.mark.parametrize("place", ["bf16conv.model.weights.Weight.chunks", "pathlib.Path.replace"])
 @pytest.mark.parametrize(("failure", "code"), [(OSError(errno.ENOSPC, "No space left"), 2), (KeyboardInterrupt(), 130)])
 def test_a_full_disk_or_ctrl_c_leaves_the_earlier_output_whole(place, failure, code, tmp_path, monkeypatch):
     external(lambda data: None)(path := tmp_path / "m.onnx")
@@ -133,7 +133,7 @@ def test_a_full_disk_or_ctrl_c_leaves_the_earlier_output_whole(place, failure, c
     before = {file: file.read_bytes() for file in tmp_path.iterdir()}
 
     def fail(first, second=None):
-        if second is None or second.suffix == ".onnx":
+        if second is None or (first.parent.name, second.suffix) == ("new", ".onnx"):  # the last rename
             raise failure
         os.replace(first, second)
 

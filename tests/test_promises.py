@@ -1,12 +1,16 @@
 """What released programs and stored files rely on. Add to these; never change or remove a line."""
 
 import inspect
+import json
+from pathlib import Path
 
 from helpers import between_matmuls, convert, precisions
 
 import bf16conv
 from bf16conv.cli import main
 
+STORED = Path(__file__).parent / "stored" / "version_1"  # as release 0.1.0 wrote them
+DIGITS = Path(__file__).parent.parent / "examples" / "digits"
 PLANNING = "preset rules keep_fp32 force_bf16 bf16_io target expand_rnn"
 KEYWORDS = {
     "convert": PLANNING,
@@ -77,3 +81,23 @@ def test_a_rule_file_of_version_1_opens_whole(tmp_path):
     )
     kept = {node for node, precision in precisions(convert(model, rules=path)).items() if precision == "float32"}
     assert kept == {"s", "e", "y"}
+
+
+def test_saved_rules_and_a_target_table_of_version_1_open_whole():
+    result = bf16conv.convert(DIGITS / "model.onnx", rules=STORED / "saved_rules.toml")
+    narrow = [node for node, precision in precisions(result).items() if precision == "bfloat16"]
+    assert (narrow, result.notes) == (["dense1", "relu1", "dense2"], ())
+
+
+def kinds_by_path(data, path=""):
+    if isinstance(data, list):
+        return {entry for item in data for entry in kinds_by_path(item, f"{path}[]")}
+    if isinstance(data, dict) and not path.endswith("histogram"):
+        return {entry for key, item in data.items() for entry in kinds_by_path(item, f"{path}.{key}")}
+    return {(path, type(data))}
+
+
+def test_a_report_has_every_key_of_version_1():
+    options = {"target": STORED / "target.json", "keep_fp32": "relu2", "layers": True}
+    today = bf16conv.tune(DIGITS / "model.onnx", data=DIGITS / "data", tolerance=0.002, **options).report.to_dict()
+    assert kinds_by_path(json.loads((STORED / "report.json").read_text())) <= kinds_by_path(today)

@@ -124,14 +124,14 @@ def test_a_search_that_finds_nothing_says_so(files, options, message):
 
 
 def test_ctrl_c_keeps_the_best_plan_that_passed(files, tmp_path, monkeypatch):
-    passes = Search._passes
+    passes = Search.passes
 
     def interrupted(search, moves):
         if search.best():
             raise KeyboardInterrupt
         return passes(search, moves)
 
-    monkeypatch.setattr(Search, "_passes", interrupted)
+    monkeypatch.setattr(Search, "passes", interrupted)
     assert cli("convert", *files, "--tune", "--json", tmp_path / "r.json").exit_code == 0
     assert "interrupted" in json.loads((tmp_path / "r.json").read_text())["tuning"]["outcome"]
     assert cli("diff", files[0], tmp_path / "m.bf16.onnx", *files[1:], "--tolerance", "0.01").exit_code == 0

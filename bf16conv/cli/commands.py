@@ -13,11 +13,12 @@ from bf16conv.errors import Error
 
 if TYPE_CHECKING:
     from bf16conv.jobs import Destinations
-    from bf16conv.report.report import Report
-    from bf16conv.report.verify import Check
+    from bf16conv.report.content import Content
+    from bf16conv.verify import Check
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@options.verbose
 @click.version_option(bf16conv.__version__, prog_name="bf16conv")
 def main() -> None:
     """Convert a float32 ONNX model to bfloat16 mixed precision, and prove how close the result is.
@@ -27,6 +28,7 @@ def main() -> None:
 
 
 @main.command()
+@options.verbose
 @click.argument("model", type=options.PATH)
 @click.option("-o", "--output", type=options.PATH, metavar="FILE", help="Where to write.  [default: MODEL.bf16.onnx]")
 @options.planning
@@ -48,7 +50,7 @@ def convert(
 ) -> None:
     """Convert MODEL, then verify what was written."""
     from bf16conv import api, jobs
-    from bf16conv.plan.options import resolve_options
+    from bf16conv.options import resolve_options
 
     needs_a_run = ("tolerance", "atol", "rtol", "layers", "html_path")
     if no_verify and (tune or any(given[name] is not None and given[name] is not False for name in needs_a_run)):
@@ -62,7 +64,7 @@ def convert(
     check, to = _take_checking(
         given, model=output or model.parent / f"{model.name.removesuffix('.onnx')}.bf16.onnx", rules=save_rules
     )
-    chosen = resolve_options(**given)
+    chosen = resolve_options(given)
     with working():
         report = jobs.convert_file(
             model,
@@ -78,6 +80,7 @@ def convert(
 
 
 @main.command()
+@options.verbose
 @click.argument("fp32", type=options.PATH)
 @click.argument("bf16", type=options.PATH)
 @options.checking
@@ -93,6 +96,7 @@ def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
 
 
 @main.command()
+@options.verbose
 @click.argument("model", type=options.PATH)
 @options.planning
 @click.option("--filter", "globs", multiple=True, metavar="GLOB", help="Show only these node ids, ops or idioms.")
@@ -100,10 +104,10 @@ def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
 def explain(model: Path, globs: tuple[str, ...], precision: str | None, **given: Any) -> None:
     """Show each node's precision, and the rule or hazard behind it. Writes no model."""
     from bf16conv import jobs
-    from bf16conv.plan.options import resolve_options
+    from bf16conv.options import resolve_options
     from bf16conv.report.terminal import make_console, print_table, say
 
-    decisions, notes = jobs.explain_file(model, resolve_options(**given), globs)
+    decisions, notes = jobs.explain_file(model, resolve_options(given), globs)
     rows = [
         (d.id, " ".join([d.op, *(f"({idiom})" for idiom in d.idioms if idiom != d.op)]), f"{d.precision}: {d.reason}")
         for d in decisions
@@ -131,6 +135,7 @@ def list_rules(op: str | None, preset: str | None, rules: tuple[Path, ...]) -> N
 
 
 @main.command()
+@options.verbose
 @click.argument("fp32", type=options.PATH)
 @click.argument("bf16", type=options.PATH)
 @options.inputs
@@ -144,16 +149,16 @@ def bench(fp32: Path, bf16: Path, data: Path | None, shapes: dict[str, list[int]
     """Time both models on a real runtime, in turns, after a warm-up."""
     from bf16conv import jobs
     from bf16conv.report.terminal import make_console, print_table, say
-    from bf16conv.report.verify import Check
+    from bf16conv.verify import Check
 
     with working():
-        found = jobs.bench_files(fp32, bf16, Check(data, shapes), runtime, rounds)
+        timings, caveat = jobs.bench_files(fp32, bf16, Check(data, shapes), runtime, rounds)
     rows = [
-        (name, f"{s * 1000:.3g}", f"{ratio:.2f}x", f"{low:.2f} to {high:.2f}")
-        for name, s, (ratio, low, high) in found["rows"]
+        (t.name, f"{t.seconds * 1000:.3g}", f"{t.speed_up:.2f}x", f"{t.speed_up_low:.2f} to {t.speed_up_high:.2f}")
+        for t in timings
     ]
     print_table(console := make_console(), [f"on {runtime}", "median ms", "speed-up", "10th to 90th percentile"], rows)
-    for note in filter(None, [found["note"], "" if data else "The inputs were synthetic."]):
+    for note in filter(None, [caveat, "" if data else "The inputs were synthetic."]):
         say(console, note, "yellow")
 
 
@@ -161,7 +166,7 @@ def _take_checking(given: dict[str, Any], **destinations: Path | None) -> "tuple
     """Removes the options of `options.checking` from `given`."""
     from bf16conv.compare.gate import Gate
     from bf16conv.jobs import Destinations
-    from bf16conv.report.verify import Check
+    from bf16conv.verify import Check
 
     to = Destinations(json=given.pop("json_path"), html=given.pop("html_path"), **destinations)
     gate = Gate.of(*(given.pop(name) for name in ("tolerance", "metric", "atol", "rtol")))
@@ -169,8 +174,8 @@ def _take_checking(given: dict[str, Any], **destinations: Path | None) -> "tuple
     return Check(given.pop("data"), given.pop("shapes"), gate, given.pop("engine"), layers=layers), to
 
 
-def _finish(report: "Report") -> None:
+def _finish(report: "Content") -> None:
     from bf16conv.report.terminal import make_console, print_report
 
-    print_report(make_console(), report._content())
+    print_report(make_console(), report)
     sys.exit(int(report.verdict == "fail"))

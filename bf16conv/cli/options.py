@@ -7,8 +7,9 @@ from typing import Any, TypeVar
 
 import click
 
-from bf16conv.rulebook.files import PRESETS
-from bf16conv.rulebook.targets import TARGETS
+from bf16conv.cli.shell import log_to_stderr
+from bf16conv.rulebook.choices import SPECS
+from bf16conv.rulebook.tables import FLAG, TEXT, TEXTS
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 PATH = click.Path(path_type=Path, readable=False)
@@ -21,6 +22,24 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
         return command
 
     return decorate
+
+
+def _choice(name: str) -> Callable[[Any], Any]:
+    """The flag has no default of its own, so that a rule file's value can apply."""
+    spec = SPECS[name]
+    return click.option(
+        f"--{name.replace('_', '-')}",
+        is_flag=spec.kind == FLAG,
+        multiple=spec.kind == TEXTS,
+        type=click.Choice(spec.values) if spec.values else None,
+        metavar=spec.metavar,
+        help=f"{spec.help}  [default: {spec.default}]" if spec.kind == TEXT else spec.help,
+    )
+
+
+def _log_to_stderr(ctx: click.Context, parameter: click.Parameter, wanted: bool) -> None:
+    if wanted:
+        ctx.with_resource(log_to_stderr())
 
 
 def _shapes(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, list[int]]:
@@ -45,16 +64,15 @@ def _tolerances(ctx: click.Context, parameter: click.Parameter, texts: tuple[str
 
 
 rule_files = click.option("--rules", type=PATH, multiple=True, metavar="FILE", help="A rule file; a later one wins.")
-preset = click.option("--preset", type=click.Choice(PRESETS), help="Which ops convert.  [default: balanced]")
-
-planning: Callable[[Any], Any] = _together(
-    preset,
-    rule_files,
-    click.option("--keep-fp32", multiple=True, metavar="GLOB", help="Keep these node ids, ops or idioms in float32."),
-    click.option("--force-bf16", multiple=True, metavar="GLOB", help="Convert these, even against a hazard."),
-    click.option("--bf16-io", is_flag=True, help="Make the model's inputs and outputs bfloat16 too."),
-    click.option("--target", metavar="NAME|FILE", help=f"The runtime: {', '.join(TARGETS)}.  [default: onnx]"),
-    click.option("--expand-rnn", is_flag=True, help="Turn LSTM, GRU and RNN into bfloat16 MatMuls in a Scan."),
+preset = _choice("preset")
+planning: Callable[[Any], Any] = _together(rule_files, *map(_choice, SPECS))
+verbose = click.option(
+    "-v",
+    "--verbose",
+    is_flag=True,
+    expose_value=False,
+    callback=_log_to_stderr,
+    help="Log each pass and its decisions.",
 )
 
 inputs: Callable[[Any], Any] = _together(

@@ -1,6 +1,7 @@
 """How a command meets the terminal: errors, exit codes and progress bars."""
 
 import io
+import logging
 import signal
 import sys
 import time
@@ -12,8 +13,7 @@ from typing import Any
 import click
 
 from bf16conv import progress
-from bf16conv.errors import Error
-from bf16conv.report.wording import printable
+from bf16conv.errors import Error, printable
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 _PATIENCE = 0.3  # seconds before a bar appears
@@ -45,11 +45,31 @@ def _stop(message: str, code: int) -> None:
 
 @contextmanager
 def working() -> Iterator[None]:
-    """Shows progress on stderr, and lets a termination clean up as Ctrl-C does."""
+    """Shows progress on stderr, and lets a termination or a closed terminal clean up as Ctrl-C does."""
     with ExitStack() as stack:
-        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, signal.default_int_handler))
+        for ending in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
+            if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
+                stack.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
         stack.enter_context(progress.listening(_Bar(stack) if sys.stderr.isatty() else _Lines()))
         yield
+
+
+class _Echo(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        click.echo(printable(record.getMessage()), err=True)
+
+
+@contextmanager
+def log_to_stderr() -> Iterator[None]:
+    logger = logging.getLogger("bf16conv")
+    handlers, level = logger.handlers, logger.level
+    logger.handlers = [_Echo()]
+    logger.setLevel(logging.DEBUG)
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
 
 
 class _Bar:

@@ -1,4 +1,4 @@
-"""Names the nodes that cost the outputs their accuracy, why, and what mends each."""
+"""Names the nodes that cost the outputs their accuracy, why, and what fixes each."""
 
 import math
 from collections import defaultdict
@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from bf16conv.compare.effects import Prober, Suspect
+from bf16conv.compare.fixes import Fixer
 from bf16conv.compare.local import Local, survey
-from bf16conv.compare.mends import Mender
 from bf16conv.compare.rounding import Rounding, find_roundings
 from bf16conv.execute.runner import Feed, Runner
 from bf16conv.model.graph import Node
 from bf16conv.model.ops import CASTS, MOVERS
+from bf16conv.model.selectors import selector_for
 
 _RUNS, _CONFIRMED, _LISTED = 52, 16, 10
 _CANCELLING = 1.25  # independent errors would add in squares to about the whole
@@ -64,12 +65,13 @@ def blame(
     causes, fixes = {}, {}
     for node in sorted(effects, key=lambda node: -effects[node]):
         causes[node] = _cause(original, roundings.get(node), errors.get(node, Local()), broke=node is breaker)
-        # A consumer that stays bfloat16 would round the mended output again.
+        # A consumer that stays narrow would round the exact output again.
         at_output = causes[node][0] in {"output rounding", "cancellation", "overflow"}
         fixes[node] = [node, *(_rounding_again(node, consumers) if at_output else ())]
     cancelling = _CANCELLING * error < math.hypot(*effects.values()) < math.inf
     judging = Prober(original, feeds) if cancelling else prober  # one batch is too few to choose among fixes
-    after = Mender(original.model, roundings, judging).in_turn(fixes, cancelling=cancelling)
+    after = Fixer(original.model, roundings, judging).in_turn(fixes, cancelling=cancelling)
+    op_names = {name for node in original.model.graph.walk() for name in (node.op, *node.origin_ops)}
     culprits = [
         Culprit(
             node=node.id,
@@ -78,7 +80,7 @@ def blame(
             local_rel_l2=errors.get(node, Local()).own,
             cause=causes[node][0],
             detail=causes[node][1],
-            keep_fp32=tuple(kept.id for kept in fixes[node]),
+            keep_fp32=tuple(selector_for(kept.id, op_names) for kept in fixes[node]),
             rel_l2_after=after.get(node),
         )
         for node in list(dict.fromkeys([*after, *fixes]))[:_LISTED]

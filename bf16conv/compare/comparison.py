@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from bf16conv import progress
@@ -26,13 +26,13 @@ class Runs(Protocol):
     def run(self, feed: Feed) -> dict[str, Any]: ...
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
-    outputs: list[OutputError] = field(default_factory=list)
+    outputs: tuple[OutputError, ...] = ()
     batches: int = 0
     crash: str | None = None  # the converted model failed where the original ran
-    layers: list[Layer] = field(default_factory=list)
-    culprits: list[Culprit] = field(default_factory=list)
+    layers: tuple[Layer, ...] = ()
+    culprits: tuple[Culprit, ...] = ()
     first_non_finite: str | None = None
 
 
@@ -65,7 +65,7 @@ def synthetic_batch(original: Runs, shapes: Shapes) -> Batch:
 def compare(
     original: Runs, converted: Runs, batches: Iterable[Batch], gate: Gate, *, layers: bool = False
 ) -> Comparison:
-    found = Comparison()
+    count, crash = 0, None
     differences = {value.name: Difference(closeness=gate.closeness) for value in original.model.graph.outputs}
     pairs, tracer = {}, None
     if layers:
@@ -74,7 +74,7 @@ def compare(
         tracer = Layers(original, converted, pairs)
     worst: list[tuple[float, Feed]] = []
     for batch in batches:
-        progress.advance("Comparing batches", found.batches, len(batches) if isinstance(batches, Sized) else None)
+        progress.advance("Comparing batches", count, len(batches) if isinstance(batches, Sized) else None)
         try:
             expected, actual = (
                 tracer.run(batch.feed) if tracer else (original.run(batch.feed), converted.run(batch.feed))
@@ -86,18 +86,24 @@ def compare(
                 original.run(batch.feed)
             except ExecutionError as failure:
                 raise ExecutionError(f"{batch.label}: {failure}") from failure
-            found.crash, worst = f"{batch.label}: {error}", [(math.inf, batch.feed)]
+            crash, worst = f"{batch.label}: {error}", [(math.inf, batch.feed)]
             break
-        found.batches += 1
+        count += 1
         error_here = max(differences[name].add(expected[name], actual[name], batch.label) for name in differences)
         worst = sorted([*worst, (error_here, batch.feed)], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
         del expected, actual  # before the next batch's outputs exist
-    found.outputs = [difference.result(name) for name, difference in differences.items()] if found.batches else []
-    if tracer and worst and isinstance(original, Runner) and isinstance(converted, Runner):
-        first = tracer.first_non_finite
-        broke = any(output.new_nan or output.new_inf for output in found.outputs)
-        found.culprits, local_errors = blame(
-            original, converted, pairs, [feed for _, feed in worst], worst[0][0], first if broke else None
-        )
-        found.layers, found.first_non_finite = tracer.results(local_errors), first.id if first else None
-    return found
+    outputs = tuple(difference.result(name) for name, difference in differences.items()) if count else ()
+    found = Comparison(outputs=outputs, batches=count, crash=crash)
+    if not (tracer and worst and isinstance(original, Runner) and isinstance(converted, Runner)):
+        return found
+    first = tracer.first_non_finite
+    broke = any(output.new_nan or output.new_inf for output in outputs)
+    culprits, local = blame(
+        original, converted, pairs, [feed for _, feed in worst], worst[0][0], first if broke else None
+    )
+    return replace(
+        found,
+        culprits=tuple(culprits),
+        layers=tuple(tracer.results(local)),
+        first_non_finite=first.id if first else None,
+    )

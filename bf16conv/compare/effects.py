@@ -38,12 +38,12 @@ class Prober:
     ) -> None:
         """An output's error counts divided by its scale. `checkpoint` may raise to end the work."""
         self._runner, self._feeds, self._scales, self._checkpoint = runner, feeds, scales, checkpoint
-        self._references = [runner.finish(runner.start(feed, stepwise=True)) for feed in feeds]
-        steps = runner.steps(runner.model.graph, stepwise=True)
+        self._references = [runner.finish(runner.start(feed, by_node=True)) for feed in feeds]
+        segments = runner.segments(runner.model.graph, by_node=True)
         self._position = {
             node: index
-            for index, step in enumerate(steps)
-            for node in (step.nodes[0], *(n for body in step.nodes[0].bodies.values() for n in body.walk()))
+            for index, segment in enumerate(segments)
+            for node in (segment.nodes[0], *(n for body in segment.nodes[0].bodies.values() for n in body.walk()))
         }
         self._done = 0
 
@@ -51,16 +51,14 @@ class Prober:
         """Sets every effect in `budget` runs a batch, of which the last `confirm` go to the worst suspects alone."""
         self._done, self._budget = 0, min(budget, len(suspects))
         groups = (
-            [[suspect] for suspect in suspects]
-            if len(suspects) <= budget
-            else _split(suspects, (budget - confirm) // 3)
+            [[suspect] for suspect in suspects] if len(suspects) <= budget else split(suspects, (budget - confirm) // 3)
         )
         totals = self._probe(groups)
         while (room := (budget - confirm - self._done) // 4) > 0:
             worst = sorted((i for i, group in enumerate(groups) if len(group) > 1), key=lambda i: -totals[i])
             if not (chosen := worst[: min(room, max(budget // 24, 2))]):
                 break
-            parts = [part for index in chosen for part in _split(groups[index], 4)]
+            parts = [part for index in chosen for part in split(groups[index], 4)]
             kept = [index for index in range(len(groups)) if index not in chosen]
             groups, totals = [groups[i] for i in kept] + parts, [totals[i] for i in kept] + self._probe(parts)
         ranked = sorted(suspects, key=lambda suspect: -suspect.effect)
@@ -73,7 +71,7 @@ class Prober:
         starts = [min(map(self._position.__getitem__, changed), default=0) for changed in overrides]
         squares = [0.0] * len(overrides)
         for number, (feed, reference) in enumerate(zip(self._feeds, self._references, strict=True)):
-            base = self._runner.start(feed, stepwise=True)
+            base = self._runner.start(feed, by_node=True)
             for count, index in enumerate(sorted(range(len(overrides)), key=starts.__getitem__)):
                 self._checkpoint()
                 if report:
@@ -103,7 +101,7 @@ class Prober:
         return max(relative_error(reference[name], outputs[name]) / scale for name, scale in scales.items())
 
 
-def _split(suspects: list[Suspect], parts: int) -> list[list[Suspect]]:
+def split(suspects: list[Suspect], parts: int) -> list[list[Suspect]]:
     """Runs of neighbours. Those whose local error stands far out get a run to themselves."""
     priors = sorted(suspect.prior for suspect in suspects)
     bar = max(8 * priors[len(priors) // 2], priors[-min(parts // 2 + 1, len(priors))])

@@ -1,7 +1,7 @@
 """Decides whether errors are acceptable."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Real
 
@@ -84,7 +84,7 @@ class Gate:
                 worst = max(worst, loss / allowed if allowed else (loss > 0) + loss)
         return worst
 
-    def findings(self, outputs: list[OutputError]) -> tuple[list[str], list[str]]:
+    def findings(self, outputs: Sequence[OutputError]) -> tuple[list[str], list[str]]:
         """What fails, and what only warns."""
         failures: list[str] = []
         warnings: list[str] = []

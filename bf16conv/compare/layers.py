@@ -7,6 +7,7 @@ from typing import Any
 from bf16conv.compare.metrics import Difference
 from bf16conv.compare.pairing import pair_values
 from bf16conv.execute.runner import Feed, Runner
+from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.types import numpy_type
 
@@ -40,7 +41,7 @@ class Layers:
 
     def run(self, feed: Feed) -> tuple[dict[str, Any], dict[str, Any]]:
         """Accumulates one batch, and returns both models' outputs."""
-        first, second = (runner.start(feed, stepwise=True) for runner in (self._original, self._converted))
+        first, second = (runner.start(feed, by_node=True) for runner in (self._original, self._converted))
         ahead = self._original.events(first)
         waiting: defaultdict[Value, deque[Any]] = defaultdict(deque)  # a body makes a tensor once an iteration
 
@@ -81,8 +82,8 @@ class Layers:
                 new_nan=found.new_nan,
                 new_inf=found.new_inf,
                 shape_change=found.shape_change,
-                fp32=difference.reference.summary(difference.compared),
-                bf16=difference.other.summary(difference.compared),
+                fp32=FrozenDict(difference.reference.summary(difference.compared)),
+                bf16=FrozenDict(difference.other.summary(difference.compared)),
             )
             layers.append(layer)
         return layers

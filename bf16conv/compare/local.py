@@ -42,7 +42,7 @@ class Survey:
 
 def survey(runner: Runner, roundings: dict[Node, Rounding], feeds: Sequence[Feed]) -> Survey:
     found, visits = Survey(), Counter[Node]()
-    for event in (event for feed in feeds for event in runner.events(runner.start(feed, stepwise=True))):
+    for event in (event for feed in feeds for event in runner.events(runner.start(feed, by_node=True))):
         node = event.node
         if node.kind in HEAVY:
             shapes = [np.shape(held) for held in event.inputs]

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bf16conv.numerics import SATURATION, Array, is_real, widen
+from bf16conv.frozen import FrozenDict
+from bf16conv.numerics import BFLOAT16, Array, is_real, widen
 
 _CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and BLAS starts no threads for them
 
@@ -115,7 +116,7 @@ class Difference:
 
     def _add_chunk(self, a: Array, b: Array) -> None:
         squares = (a @ a, b @ b)
-        if not squares[0] + squares[1] < SATURATION**2:
+        if not squares[0] + squares[1] < BFLOAT16.saturation**2:
             a, b = self._ordinary(a, b)
             squares = (a @ a, b @ b)
         if not a.size:
@@ -144,7 +145,9 @@ class Difference:
         finite, same_sign = np.isfinite(a), np.sign(a) == np.sign(b)
         masked = np.zeros_like(finite)
         if self._interior:
-            masked = np.isfinite(b) & same_sign & (np.abs(a) >= SATURATION) & (np.abs(b) >= SATURATION / 2)
+            masked = (
+                np.isfinite(b) & same_sign & (np.abs(a) >= BFLOAT16.saturation) & (np.abs(b) >= BFLOAT16.saturation / 2)
+            )
         self.new_nan += int(np.count_nonzero(np.isnan(b) & ~np.isnan(a)))
         self.new_inf += int(np.count_nonzero(np.isinf(b) & finite))
         self.lost_inf += int(np.count_nonzero(np.isinf(a) & (a != b) & ~np.isnan(b) & ~masked))
@@ -194,7 +197,7 @@ class Difference:
             shape_change=self.shape_change,
             worst_batch=self._worst[1] if self._worst else None,
             worst_rel_l2=self._worst[0] if self._worst else None,
-            histogram=dict(sorted(self._exponents.items())),
+            histogram=FrozenDict(sorted(self._exponents.items())),
         )
 
 

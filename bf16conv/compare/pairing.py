@@ -2,16 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
+from bf16conv.model.casts import recast_input, recasts
+from bf16conv.model.graph import FLOAT, Model, Node, Value, present
+from bf16conv.numerics import Format
 
-from bf16conv.model.graph import BF16, FLOAT, Model, Node, Value, present
-from bf16conv.model.ops import CASTS
-from bf16conv.model.types import numpy_type
-
-_SIXTEEN_BITS = {BF16, "tensor(float16)"}
-_WIDTHS = {FLOAT, *_SIXTEEN_BITS}
 _SAME_OP = {"CastLike": "Cast", "Upsample": "Resize", "Scatter": "ScatterElements"}
 
 
@@ -20,30 +15,24 @@ class Arrival:
     """How a value reaches a node in the converted model."""
 
     origin: Value  # behind the Casts and clamps on the way
-    through: np.dtype[Any] | None  # the 16-bit type that rounded it, if one did
+    through: Format | None  # the format that rounded it, if one did
     inherited: bool  # its producer rounded it already
     clamped: bool
 
 
-def sixteen_bits(value: Value | None) -> np.dtype[Any] | None:
-    return numpy_type(value.type) if value and value.type in _SIXTEEN_BITS else None
-
-
 def arrival(value: Value) -> Arrival:
-    through, clamped = sixteen_bits(value), False
-    for _ in range(8):
-        if not (node := value.producer) or not (before := _passed_on(node)):
+    through, clamped = value.format, False
+    for node, before in recasts(value):
+        if not _only_recasts(node):
             break
-        value, clamped = before, clamped or node.op == "Where"
-        through = through or sixteen_bits(value)
-    return Arrival(value, through, bool(value.producer and not value.constant and sixteen_bits(value)), clamped)
+        value, through, clamped = before, through or before.format, clamped or node.op == "Where"
+    return Arrival(value, through, bool(value.producer and not value.constant and value.format), clamped)
 
 
-def _passed_on(node: Node) -> Value | None:
-    if node.inserted and node.op == "Where":
-        return node.inputs[1]
-    types = {value.type for value in present((node.input(0), node.output(0)))}
-    return node.inputs[0] if node.kind in CASTS and types <= _WIDTHS else None
+def _only_recasts(node: Node) -> bool:
+    """So a converter may have added it: a clamp, or a Cast among float32 and the 16-bit formats."""
+    ends = present((recast_input(node), node.output(0)))
+    return node.kind != "Identity" and len(ends) == 2 and all(value.format or value.type == FLOAT for value in ends)
 
 
 def _op(node: Node) -> str:
@@ -77,7 +66,7 @@ def pair_nodes(original: Model, converted: Model) -> dict[Node, Node]:
     for node in [node for node in candidates if not by_name(node)]:
         origins = [arrival(value).origin for value in present(node.inputs)]
         known = [same[value] for value in origins if value in same]
-        if _passed_on(node) or not known:
+        if _only_recasts(node) or not known:
             continue
         waiting = min((readers[_op(node), value] for value in known), key=len)
         while waiting and waiting[-1] in pairs:

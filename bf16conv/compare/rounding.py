@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from bf16conv.compare.pairing import Arrival, arrival, sixteen_bits
+from bf16conv.compare.pairing import Arrival, arrival
 from bf16conv.execute.control import INTERPRETED
 from bf16conv.execute.engine import Kernel
 from bf16conv.execute.runner import Override, Runner
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import CASTS, SHAPE_READERS
-from bf16conv.numerics import rounded, saturate
+from bf16conv.numerics import Format
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,11 @@ class Rounding:
         read = 0 if node.kind in SHAPE_READERS else 1 if node.kind in CASTS else len(node.inputs)
         self.arrivals: dict[int, Arrival] = {}
         for index, (before, after) in enumerate(zip(node.inputs[:read], twin.inputs, strict=False)):
-            if before and after and not sixteen_bits(before) and (found := arrival(after)).through:
+            if before and after and not before.format and (found := arrival(after)).through:
                 self.arrivals[index] = found
+        made = enumerate(zip(node.outputs, twin.outputs, strict=False))
         self._made = {
-            i: dtype
-            for i, v in enumerate(twin.outputs)
-            if (dtype := sixteen_bits(v)) and not sixteen_bits(node.output(i))
+            i: after.format for i, (before, after) in made if before and after and after.format and not before.format
         }
         self.weights = Sites(frozenset(i for i, found in self.arrivals.items() if found.origin.constant))
         self.inherited = Sites(frozenset(i for i, found in self.arrivals.items() if found.inherited))
@@ -68,21 +67,17 @@ class Rounding:
         if found.origin.constant:  # as stored, which shows a saturated mask or a damaged weight
             stored = self._converted.constant(found.origin)
             if stored.shape == exact.shape:
-                return (
-                    stored.astype(np.float32, copy=False)
-                    if sixteen_bits(found.origin)
-                    else rounded(stored, found.through)
-                )
-        return rounded(saturate(exact) if found.clamped or found.inherited else exact, found.through)
+                return stored.astype(np.float32, copy=False) if found.origin.format else found.through.round(stored)
+        return found.through.round(found.through.saturate(exact) if found.clamped or found.inherited else exact)
 
     def values(self, indices: Iterable[int]) -> list[Value]:
         return [value for index in sorted(indices) if (value := self.node.inputs[index])]
 
 
-def _result(exact: Any, dtype: np.dtype[Any]) -> Any:
-    """A result that is beyond bfloat16 holds an exact mask, which the converted model saturated on its way here."""
-    result = rounded(exact, dtype)
-    return rounded(saturate(exact), dtype) if np.isinf(result).any() else result
+def _result(exact: Any, format: Format) -> Any:
+    """A result that is beyond the format holds an exact mask, which the converted model saturated on its way here."""
+    result = format.round(exact)
+    return format.round(format.saturate(exact)) if np.isinf(result).any() else result
 
 
 def find_roundings(pairs: dict[Node, Node], converted: Runner) -> dict[Node, Rounding]:

@@ -1,1 +1,1 @@
-"""Runs any model with bfloat16 semantics. It never sees a plan."""
+"""Runs any model as 16-bit hardware would. It never sees a plan."""

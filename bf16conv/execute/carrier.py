@@ -1,4 +1,4 @@
-"""While a model runs, a bfloat16 tensor is held as the float32 array of the same values.
+"""While a model runs, a 16-bit tensor is held as the float32 array of the same values.
 
 Widening is exact, so this is the definition: widen, compute in float32, round each output once.
 """
@@ -9,14 +9,14 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from bf16conv.model.graph import BF16, Node, Value
-from bf16conv.model.ops import MOVERS
+from bf16conv.model.graph import Node, Value
+from bf16conv.model.ops import MOVERS, PICKERS
 from bf16conv.model.types import numpy_type, type_proto
 from bf16conv.model.weights import Weight
-from bf16conv.numerics import BFLOAT16, rounded, widen
+from bf16conv.numerics import ONNX_TYPES, Format, widen, widened_type
 
 _TYPE_ATTRIBUTES = {"to", "dtype", "output_datatype", "output_dtype", "stash_type", "precision", "softmax_precision"}
-_SELECTORS = MOVERS | {"Abs", "Clip", "Constant", "GlobalMaxPool", "Max", "MaxPool", "Min", "Neg", "Relu"}
+_ROUND_NOTHING = MOVERS | PICKERS | {"Constant"}
 
 
 def carrier_type(value: Value, held: Any = None) -> onnx.TypeProto:
@@ -25,26 +25,27 @@ def carrier_type(value: Value, held: Any = None) -> onnx.TypeProto:
         sample = held[0] if isinstance(held, list) and held else held
         tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), None)
         return helper.make_sequence_type_proto(tensor) if isinstance(held, list) else tensor
-    return type_proto(value.type.replace("bfloat16", "float"))
+    return type_proto(widened_type(value.type))
 
 
 def carrier_attributes(node: Node) -> dict[str, AttributeProto]:
     attributes = dict(node.attributes)
     for name, attribute in node.attributes.items():
-        if name in _TYPE_ATTRIBUTES and attribute.i == TensorProto.BFLOAT16:
+        if name in _TYPE_ATTRIBUTES and attribute.i in ONNX_TYPES:
             attributes[name] = helper.make_attribute(name, TensorProto.FLOAT)
-        elif attribute.t.data_type == TensorProto.BFLOAT16:
+        elif attribute.t.data_type in ONNX_TYPES:
             attributes[name] = helper.make_attribute(name, numpy_helper.from_array(widen(Weight(attribute.t).array())))
     return attributes
 
 
-def needs_rounding(node: Node, value: Value | None) -> bool:
-    """False where an op only picks among values that are bfloat16 already."""
-    return value is not None and value.type == BF16 and node.kind not in _SELECTORS
+def rounding(node: Node, value: Value | None) -> Format | None:
+    """What to round an output to. None also where an op only picks among values that are rounded already."""
+    return None if value is None or node.kind in _ROUND_NOTHING else value.format
 
 
 def finish(node: Node, outputs: list[Any]) -> list[Any]:
-    return [rounded(held) if needs_rounding(node, v) else held for v, held in zip(node.outputs, outputs, strict=False)]
+    formats = (rounding(node, value) for value in node.outputs)
+    return [format.round(held) if format else held for format, held in zip(formats, outputs, strict=False)]
 
 
 def to_carrier(value: Value, given: Any) -> Any:
@@ -59,9 +60,10 @@ def to_carrier(value: Value, given: Any) -> Any:
 
 
 def from_carrier(value: Value, held: Any) -> Any:
-    if held is None or "bfloat16" not in (value.type or ""):
+    if held is None or value.type is None or value.type == widened_type(value.type):
         return held
-    return [item.astype(BFLOAT16) for item in held] if isinstance(held, list) else held.astype(BFLOAT16)
+    dtype = numpy_type(f"tensor({value.type.rpartition('(')[2].rstrip(')')})")
+    return [item.astype(dtype) for item in held] if isinstance(held, list) else held.astype(dtype)
 
 
 def stored(value: Value) -> Any:

@@ -10,16 +10,17 @@ from bf16conv.errors import ExecutionError
 from bf16conv.model.graph import Graph, Node, Value
 from bf16conv.model.shapes import declared_shape
 from bf16conv.model.types import numpy_type
+from bf16conv.numerics import widened_type
 
 MAX_ITERATIONS = 100_000  # of one Loop in one run
 INTERPRETED = frozenset({"If", "Loop", "Scan", "SequenceMap"})
 
 Event = TypeVar("Event")
-Steps = Generator[Event, None, list[Any]]
-Call = Callable[[Graph, list[Any]], Steps[Event]]
+Running = Generator[Event, None, list[Any]]
+Call = Callable[[Graph, list[Any]], Running[Event]]
 
 
-def interpret(node: Node, inputs: list[Any], call: Call[Event], iterations: Counter[Node]) -> Steps[Event]:
+def interpret(node: Node, inputs: list[Any], call: Call[Event], iterations: Counter[Node]) -> Running[Event]:
     try:
         if node.op == "If":
             return (yield from call(node.bodies["then_branch" if inputs[0].item() else "else_branch"], []))
@@ -32,26 +33,26 @@ def interpret(node: Node, inputs: list[Any], call: Call[Event], iterations: Coun
         raise ExecutionError(f"node {node.id!r} ({node.op}) failed: {error}") from error
 
 
-def _loop(node: Node, inputs: list[Any], call: Call[Event], iterations: Counter[Node]) -> Steps[Event]:
+def _loop(node: Node, inputs: list[Any], call: Call[Event], iterations: Counter[Node]) -> Running[Event]:
     body = node.bodies["body"]
     trips, given, *state = inputs + [None] * (2 - len(inputs))
     going, rows = np.array(True) if given is None else given, []
-    step = 0
-    while (trips is None or step < trips.item()) and (going.item() or (given is None and trips is not None)):
+    iteration = 0
+    while (trips is None or iteration < trips.item()) and (going.item() or (given is None and trips is not None)):
         iterations[node] += 1
         if iterations[node] > MAX_ITERATIONS:
             raise ExecutionError(
                 f"node {node.id!r}: the Loop did not end within the limit of {MAX_ITERATIONS:,} iterations"
             )
-        going, *results = yield from call(body, [np.array(step, np.int64), going, *state])
+        going, *results = yield from call(body, [np.array(iteration, np.int64), going, *state])
         state, emitted = results[: len(state)], results[len(state) :]
         if emitted:
             rows.append(emitted)
-        step += 1
+        iteration += 1
     return [*state, *(_stacked([row[i] for row in rows], v) for i, v in enumerate(body.outputs[1 + len(state) :]))]
 
 
-def _scan(node: Node, inputs: list[Any], call: Call[Event]) -> Steps[Event]:
+def _scan(node: Node, inputs: list[Any], call: Call[Event]) -> Running[Event]:
     body, count = node.bodies["body"], node.get("num_scan_inputs")
     state, emitted = inputs[: len(inputs) - count], body.outputs[len(inputs) - count :]
 
@@ -70,21 +71,21 @@ def _scan(node: Node, inputs: list[Any], call: Call[Event]) -> Steps[Event]:
     return [*state, *(np.moveaxis(_stacked(c, v), 0, axis) for c, v, axis in zip(columns, emitted, axes, strict=True))]
 
 
-def _batched_scan(node: Node, inputs: list[Any], call: Call[Event]) -> Steps[Event]:
+def _batched_scan(node: Node, inputs: list[Any], call: Call[Event]) -> Running[Event]:
     """At opset 8 every operand has a batch axis, and each sample may have its own length."""
     lengths, *operands = inputs
     carried, samples = len(operands) - node.get("num_scan_inputs"), []
-    steps = operands[-1].shape[1]
+    longest = operands[-1].shape[1]
     for sample in range(len(operands[-1])):
-        length = steps if lengths is None else lengths[sample]
+        length = longest if lengths is None else lengths[sample]
         own = [x[sample, ...] if i < carried else x[sample, :length] for i, x in enumerate(operands)]
         results = yield from _scan(node, own, call)
-        padded = (np.pad(y, [(0, steps - length), *[(0, 0)] * (y.ndim - 1)]) for y in results[carried:])
+        padded = (np.pad(y, [(0, longest - length), *[(0, 0)] * (y.ndim - 1)]) for y in results[carried:])
         samples.append([*results[:carried], *padded])
     return [np.stack(column) for column in zip(*samples, strict=True)]
 
 
-def _sequence_map(node: Node, inputs: list[Any], call: Call[Event]) -> Steps[Event]:
+def _sequence_map(node: Node, inputs: list[Any], call: Call[Event]) -> Running[Event]:
     rows = []
     for index in range(len(inputs[0])):
         rows.append((yield from call(node.bodies["body"], [x[index] if isinstance(x, list) else x for x in inputs])))
@@ -95,4 +96,4 @@ def _stacked(items: list[Any], value: Value) -> Any:
     if items:
         return np.stack(items)
     shape = [size or 0 for size in declared_shape(value.info) or ()]
-    return np.zeros([0, *shape], numpy_type(value.type and value.type.replace("bfloat16", "float")))
+    return np.zeros([0, *shape], numpy_type(value.type and widened_type(value.type)))

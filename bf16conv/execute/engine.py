@@ -11,12 +11,12 @@ from bf16conv.errors import Error, ExecutionError, NoKernelError, brief, suggest
 from bf16conv.execute import ort
 from bf16conv.execute.fragment import alone, fragment, operands
 from bf16conv.execute.kernels import KERNELS
-from bf16conv.model.graph import BF16, Node, Value, present
+from bf16conv.model.graph import Node, Value, present
 from bf16conv.model.ops import HEAVY, RANDOM, RECURRENT, SKIP_NORMS, TENSORFLOW
 from bf16conv.model.signatures import standard_signature
 from bf16conv.model.types import numpy_type
 from bf16conv.normalise.expand import EXPANSIONS
-from bf16conv.numerics import BFLOAT16, widen
+from bf16conv.numerics import widen, widened_type
 
 Kernel = Callable[[list[Any]], list[Any]]
 UserKernels = Mapping[str, Callable[..., Any]]
@@ -114,9 +114,11 @@ class Engine:
         if node.kind == "RoiAlign" and node.version < 16:  # onnx.reference would apply opset 16's default
             node = replace(node, version=16, attributes=dict(node.attributes))
             node.set("coordinate_transformation_mode", "output_half_pixel")
+        # It has no DequantizeLinear before opset 19, which only added types.
+        opset = max(node.version, 19) if node.kind == "DequantizeLinear" else node.version
         try:
-            return _evaluated(node, sample, node.version, ReferenceEvaluator)
-        except NotImplementedError as error:
+            return _evaluated(node, sample, opset, ReferenceEvaluator)
+        except RuntimeError as error:  # NotImplementedError for an unknown op, the base class for an unknown version
             runtime = (
                 "use the onnxruntime engine, or " if self.name == "numpy" and node.domain == "com.microsoft" else ""
             )
@@ -140,7 +142,7 @@ def conform(node: Node, result: Any) -> list[Any]:
         raise ValueError(f"its kernel returned {len(results)} outputs of {len(node.outputs)}")
     outputs = []
     for value, held in zip(node.outputs, results, strict=False):
-        dtype = numpy_type(value.type.replace("bfloat16", "float")) if value and value.type else None
+        dtype = numpy_type(widened_type(value.type)) if value and value.type else None
         outputs.append(held if dtype is None else np.asarray(held).astype(dtype, copy=False))
     return outputs
 
@@ -168,5 +170,5 @@ def _bit_cast(node: Node) -> Kernel:
     before, after = node.inputs[0], node.outputs[0]
     assert before and after
     return lambda inputs: [
-        widen((inputs[0].astype(BFLOAT16) if before.type == BF16 else inputs[0]).view(numpy_type(after.type)))
+        widen((inputs[0].astype(before.format.dtype) if before.format else inputs[0]).view(numpy_type(after.type)))
     ]

@@ -7,10 +7,10 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from bf16conv.execute.carrier import carrier_attributes, carrier_type, needs_rounding
+from bf16conv.execute.carrier import carrier_attributes, carrier_type, rounding
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.write import store_inline, write_node
-from bf16conv.numerics import Array
+from bf16conv.numerics import Array, widened_type
 
 
 def fragment(
@@ -20,9 +20,9 @@ def fragment(
     opsets: Mapping[str, int],
     *,
     constants: Mapping[Value, Array] | None = None,
-    rounding: bool = False,
+    rounds: bool = False,
 ) -> onnx.ModelProto:
-    """With `rounding`, a pair of Casts follows each bfloat16 result."""
+    """With `rounds`, a pair of Casts follows each 16-bit result."""
     model = onnx.ModelProto(opset_import=[helper.make_opsetid(*entry) for entry in opsets.items()])
     model.ir_version = max(helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True), 7)
     graph = model.graph
@@ -38,9 +38,9 @@ def fragment(
         write_node(bare, proto, store_inline)
         for made in node.outputs:
             name = made.name if made else ""
-            if rounding and needs_rounding(node, made):
+            if rounds and (format := rounding(node, made)):
                 wide, narrow = f"{name}\x1fwide", f"{name}\x1fnarrow"
-                graph.node.append(helper.make_node("Cast", [wide], [narrow], to=TensorProto.BFLOAT16))
+                graph.node.append(helper.make_node("Cast", [wide], [narrow], to=format.onnx_type))
                 graph.node.append(helper.make_node("Cast", [narrow], [name], to=TensorProto.FLOAT))
                 name = wide
             proto.output.append(name)
@@ -53,9 +53,7 @@ def alone(node: Node) -> Node:
         return node
 
     def renamed(values: list[Value | None], prefix: str) -> list[Value | None]:
-        return [
-            v and Value(f"{prefix}{i}", v.type and v.type.replace("bfloat16", "float")) for i, v in enumerate(values)
-        ]
+        return [v and Value(f"{prefix}{i}", v.type and widened_type(v.type)) for i, v in enumerate(values)]
 
     inputs, outputs = renamed(node.inputs, "input"), renamed(node.outputs, "output")
     return Node(node.op, node.op, node.domain, node.version, inputs, outputs, carrier_attributes(node))

@@ -14,9 +14,8 @@ from onnx import TensorProto
 
 from bf16conv.errors import Error, ExecutionError, brief
 from bf16conv.execute import ort
-from bf16conv.execute.carrier import to_carrier
 from bf16conv.execute.runner import Feed
-from bf16conv.model.graph import BF16, Model
+from bf16conv.model.graph import Model
 from bf16conv.model.save import save
 from bf16conv.model.types import numpy_type
 from bf16conv.numerics import BFLOAT16, widen
@@ -53,7 +52,7 @@ def _as_file(model: Model) -> Iterator[str]:
         yield str(model.path)
         return
     with TemporaryDirectory() as folder:
-        save(model, path := Path(folder, "model.onnx"), external=None, inputs=[])
+        save(model, path := Path(folder, "model.onnx"), external=None)
         yield str(path)
 
 
@@ -67,7 +66,11 @@ class OpenVinoRunner:
 
     def run(self, feed: Feed) -> dict[str, Any]:
         ov, graph = openvino(), self.model.graph
-        given = {value: to_carrier(value, feed[value.name]) for value in graph.inputs if not value.overridable}
+        given = {
+            value: np.asarray(feed[value.name], numpy_type(value.type))
+            for value in graph.inputs
+            if not value.overridable
+        }
         shapes = {value.name: np.shape(array) for value, array in given.items()}
         with _blaming(self.model, "OpenVINO"):
             if shapes != self._shapes:  # with dynamic shapes, its Casts do not round to nearest even
@@ -78,16 +81,14 @@ class OpenVinoRunner:
                     compiled = self._core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": self._precision})
                 self._request, self._shapes, self._read = compiled.create_infer_request(), shapes, read
             tensors = {
-                v.name: ov.Tensor(a.astype(BFLOAT16).view(np.float16), list(a.shape), ov.Type.bf16)
-                if v.type == BF16
-                else a
+                v.name: ov.Tensor(a.view(np.float16), list(a.shape), ov.Type.bf16) if v.format is BFLOAT16 else a
                 for v, a in given.items()
                 if v.name in self._read
             }
             results = self._request.infer(tensors).to_tuple()
         # A bfloat16 output comes back as float16 that holds its bits.
         return {
-            v.name: widen(a.view(BFLOAT16)) if v.type == BF16 else a
+            v.name: widen(a.view(BFLOAT16.dtype)) if v.format is BFLOAT16 else a
             for v, a in zip(graph.outputs, results, strict=True)
         }
 
@@ -109,23 +110,23 @@ class OrtRunner:
     def run(self, feed: Feed) -> dict[str, Any]:
         values, graph = ort.runtime().OrtValue, self.model.graph
         with _blaming(self.model, "ONNX Runtime"):
-            if all(value.type != BF16 for value in (*graph.inputs, *graph.outputs)):
+            if all(value.format is not BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
                 return dict(zip((v.name for v in graph.outputs), self._session.run(None, dict(feed)), strict=True))
             # `run` neither takes nor returns bfloat16.
             arrays = {v: np.asarray(feed[v.name], numpy_type(v.type)) for v in graph.inputs if v.name in feed}
             given = {
                 v.name: values.ortvalue_from_numpy_with_onnx_type(a.view(np.uint16), TensorProto.BFLOAT16)
-                if v.type == BF16
+                if v.format is BFLOAT16
                 else values.ortvalue_from_numpy(a)
                 for v, a in arrays.items()
             }
             results = self._session.run_with_ort_values(None, given)
             return {
-                v.name: _bf16_array(r) if v.type == BF16 else r.numpy()
+                v.name: _bf16_array(r) if v.format is BFLOAT16 else r.numpy()
                 for v, r in zip(graph.outputs, results, strict=True)
             }
 
 
 def _bf16_array(result: Any) -> Any:
     raw = ctypes.string_at(result.data_ptr(), result.tensor_size_in_bytes())
-    return widen(np.frombuffer(raw, BFLOAT16).reshape(result.shape()))
+    return widen(np.frombuffer(raw, BFLOAT16.dtype).reshape(result.shape()))

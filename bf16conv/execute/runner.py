@@ -12,7 +12,7 @@ from bf16conv.execute import carrier, control, noise
 from bf16conv.execute.engine import Engine, Kernel, conform, run_kernel
 from bf16conv.execute.fragment import fragment, operands
 from bf16conv.execute.ort import Session
-from bf16conv.execute.schedule import Stretch, schedule
+from bf16conv.execute.schedule import Segment, schedule
 from bf16conv.model.graph import Graph, Model, Names, Node, Value, present
 from bf16conv.model.inference import infer_types
 from bf16conv.model.ops import RANDOM
@@ -39,7 +39,7 @@ class State:
     """One run in progress. A copy resumes from the same place."""
 
     values: dict[Value, Any]
-    stepwise: bool = False  # node by node, so that every tensor can be seen or changed
+    by_node: bool = False  # node by node, so that every tensor can be seen or changed
     overrides: Mapping[Node, Override] = field(default_factory=dict)
     position: int = 0
     counts: Counter[Node] = field(default_factory=Counter)  # of iterations and random draws
@@ -54,23 +54,23 @@ class Runner:
         self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
         self._stored: dict[Value, Any] = {}
         self._kernels: dict[Node, Kernel] = {}
-        self._schedules: dict[tuple[Graph, bool], list[Stretch]] = {}
+        self._schedules: dict[tuple[Graph, bool], list[Segment]] = {}
         # By order, since a conversion may rename a node but does not reorder it.
         self._seeds = {node: i for i, node in enumerate(n for n in model.graph.walk() if n.kind in RANDOM)}
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        """The outputs by name, with bfloat16 held as float32."""
+        """The outputs by name, with 16-bit ones held as float32."""
         return self.finish(self.start(feed))
 
-    def start(self, feed: Feed, *, stepwise: bool = False) -> State:
+    def start(self, feed: Feed, *, by_node: bool = False) -> State:
         given = (value for value in self.model.graph.inputs if value.name in feed or not value.overridable)
-        return State({value: carrier.to_carrier(value, feed.get(value.name)) for value in given}, stepwise)
+        return State({value: carrier.to_carrier(value, feed.get(value.name)) for value in given}, by_node)
 
     def events(self, state: State, stop: int | None = None) -> Iterator[Event]:
-        """Run the top-level steps up to `stop`."""
+        """Run the top-level segments up to `stop`."""
         try:
-            for stretch in self.steps(self.model.graph, state.stepwise)[state.position : stop]:
-                yield from self._stretch(stretch, state)
+            for segment in self.segments(self.model.graph, state.by_node)[state.position : stop]:
+                yield from self._segment(segment, state)
                 state.position += 1
         except ExecutionError as error:
             raise type(error)(f"{self.model.label}: {error}") from error
@@ -82,11 +82,11 @@ class Runner:
         self.advance(state)
         return {value.name: self.read(value, state) for value in self.model.graph.outputs}
 
-    def steps(self, graph: Graph, stepwise: bool) -> list[Stretch]:
-        if (graph, stepwise) not in self._schedules:
+    def segments(self, graph: Graph, by_node: bool) -> list[Segment]:
+        if (graph, by_node) not in self._schedules:
             budget = RESIDENT_BYTES if self._resident else _STREAMED_BYTES
-            self._schedules[graph, stepwise] = schedule(graph, lambda n: not stepwise and self._joins(n), budget)
-        return self._schedules[graph, stepwise]
+            self._schedules[graph, by_node] = schedule(graph, lambda n: not by_node and self._joins(n), budget)
+        return self._schedules[graph, by_node]
 
     def read(self, value: Value | None, state: State) -> Any:
         return None if value is None else state.values[value] if value in state.values else self.constant(value)
@@ -111,33 +111,33 @@ class Runner:
         same_opset = node.version == self.model.opsets[node.domain]
         return same_opset and not node.bodies and self.engine.uses_runtime(node)
 
-    def _stretch(self, stretch: Stretch, state: State) -> Iterator[Event]:
-        if len(stretch.nodes) > 1 and not stretch.refused and stretch.outputs:
-            self._as_session(stretch, state)
-        if len(stretch.nodes) == 1 or stretch.refused:
-            parts = [stretch]
-            if stretch.refused:
-                parts = schedule(Graph([], stretch.outputs, stretch.nodes), lambda node: False, 0)
+    def _segment(self, segment: Segment, state: State) -> Iterator[Event]:
+        if len(segment.nodes) > 1 and not segment.refused and segment.outputs:
+            self._as_session(segment, state)
+        if len(segment.nodes) == 1 or segment.refused:
+            parts = [segment]
+            if segment.refused:
+                parts = schedule(Graph([], segment.outputs, segment.nodes), lambda node: False, 0)
             for part in parts:
                 yield from self._node(part.nodes[0], state)
                 _drop(part.expired, state)
-        _drop(stretch.expired, state)
+        _drop(segment.expired, state)
 
-    def _as_session(self, stretch: Stretch, state: State) -> None:
-        small = [value for value in stretch.inputs if value.constant and not value.constant.is_large]
-        fed = {v: self.read(v, state) for v in stretch.inputs if not v.constant or v.constant.is_large}
+    def _as_session(self, segment: Segment, state: State) -> None:
+        small = [value for value in segment.inputs if value.constant and not value.constant.is_large]
+        fed = {v: self.read(v, state) for v in segment.inputs if not v.constant or v.constant.is_large}
         try:
-            if stretch.session is None:
+            if segment.session is None:
                 constants = {value: self.constant(value) for value in small}
                 # Opset 22 only added bfloat16, which is gone here, and some ops have no kernel there.
                 opsets = self.model.opsets | {"": 21 if self.model.opset in {0, 22} else self.model.opset}
-                model = fragment(stretch.nodes, fed, stretch.outputs, opsets, constants=constants, rounding=True)
-                stretch.session = Session(model)
-            results = stretch.session.run(None, {value.name: held for value, held in fed.items()})
+                model = fragment(segment.nodes, fed, segment.outputs, opsets, constants=constants, rounds=True)
+                segment.session = Session(model)
+            results = segment.session.run(None, {value.name: held for value, held in fed.items()})
         except Exception:  # node by node, it either runs or names the node that fails
-            stretch.refused = True
+            segment.refused = True
         else:
-            state.values.update(zip(stretch.outputs, results, strict=True))
+            state.values.update(zip(segment.outputs, results, strict=True))
 
     def _node(self, node: Node, state: State) -> Iterator[Event]:
         if node.kind in control.INTERPRETED:
@@ -155,8 +155,8 @@ class Runner:
 
     def _call(self, body: Graph, inputs: list[Any], state: State) -> Generator[Event, None, list[Any]]:
         state.values.update(zip(body.inputs, inputs, strict=True))
-        for stretch in self.steps(body, state.stepwise):
-            yield from self._stretch(stretch, state)
+        for segment in self.segments(body, state.by_node):
+            yield from self._segment(segment, state)
         return [self.read(value, state) for value in body.outputs]
 
     def _drawing(self, node: Node, state: State) -> Kernel:

@@ -10,6 +10,7 @@ import numpy as np
 
 from bf16conv.errors import Error, ExecutionError, suggest
 from bf16conv.execute.batches import Batch, described, required_inputs
+from bf16conv.model.casts import source
 from bf16conv.model.graph import Model, Node, Value, present
 from bf16conv.model.ops import CASTS, MICROSOFT, MOVERS, RECURRENT, SPARSE_SEGMENT
 from bf16conv.model.shapes import declared_shape
@@ -151,7 +152,6 @@ def _table_rows(use: _Use) -> int | None:
         table, axis = node.inputs[0], node.get("axis", 0)
     else:
         return None
-    while table and table.producer and table.producer.kind in {*CASTS, "Identity"}:
-        table = table.producer.inputs[0]
+    table = source(table)
     dims = None if table is None else tuple(table.weight.proto.dims) if table.weight else declared_shape(table.info)
     return dims[axis] if dims and -len(dims) <= axis < len(dims) else None

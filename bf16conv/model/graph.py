@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,9 @@ from onnx import helper
 
 from bf16conv.model.signatures import Signature, standard_signature
 from bf16conv.model.weights import Weight
-from bf16conv.numerics import Array
+from bf16conv.numerics import Array, Format, format_of
 
 FLOAT = "tensor(float)"
-BF16 = "tensor(bfloat16)"
 
 # The doc string of every Cast and clamp that a conversion adds.
 INSERTED = "added by bf16conv"
@@ -40,6 +39,11 @@ class Value:
         """It holds floating numbers of any width, also inside a container."""
         return self.type is not None and ("float" in self.type or "double" in self.type)
 
+    @property
+    def format(self) -> Format | None:
+        """Its format, if it is a 16-bit tensor."""
+        return format_of(self.type)
+
     def small_constant(self) -> Array | None:
         weight = self.constant
         return weight.array() if weight and not weight.is_large else None
@@ -55,7 +59,7 @@ class Node:
     outputs: list[Value | None]
     attributes: dict[str, onnx.AttributeProto] = field(default_factory=dict)
     bodies: dict[str, Graph] = field(default_factory=dict)
-    origins: tuple[str, ...] = ()  # ids and op types of the calls and fused nodes that it came out of
+    origins: tuple[str, ...] = ()  # of each call or fused node that it came out of: the id, then the op
     source: onnx.NodeProto | None = None  # holds the doc string and metadata
 
     def __post_init__(self) -> None:
@@ -72,6 +76,14 @@ class Node:
     def inserted(self) -> bool:
         return self.source is not None and self.source.doc_string == INSERTED
 
+    @property
+    def origin_ids(self) -> tuple[str, ...]:
+        return self.origins[::2]
+
+    @property
+    def origin_ops(self) -> tuple[str, ...]:
+        return self.origins[1::2]
+
     def input(self, index: int) -> Value | None:
         return self.inputs[index] if index < len(self.inputs) else None
 
@@ -86,6 +98,13 @@ class Node:
 
     def set(self, name: str, value: Any) -> None:
         self.attributes[name] = helper.make_attribute(name, value)
+
+    def rewired(self, inputs: list[Value | None], outputs: list[Value | None], bodies: dict[str, Graph]) -> Node:
+        """The same node between other values."""
+        attributes = dict(self.attributes)
+        return Node(
+            self.id, self.op, self.domain, self.version, inputs, outputs, attributes, bodies, self.origins, self.source
+        )
 
     def reads(self) -> list[Value]:
         """Its inputs, and what its bodies take from outer scopes."""
@@ -133,6 +152,7 @@ class Model:
     source: onnx.ModelProto
     declared: Mapping[str, Signature]  # ops that ONNX does not define, by kind
     path: Path | None = None
+    made_from: tuple[Path, ...] = ()  # the files of the model that it was converted from
 
     @property
     def label(self) -> str:
@@ -154,8 +174,30 @@ class Model:
         return (value.weight for value in self.values() if value.weight)
 
     def files(self) -> list[Path]:
-        """The model's file and its data files."""
-        return list(dict.fromkeys(file for file in (self.path, *(w.file for w in self.weights())) if file))
+        """Every file that it was read from, which no output may overwrite."""
+        files = (self.path, *(weight.file for weight in self.weights()), *self.made_from)
+        return list(dict.fromkeys(filter(None, files)))
+
+    def copy(self) -> Model:
+        """A model that can be edited without changing this one. The two share their weights' storage."""
+        twins: dict[Value | None, Any] = {None: None}
+
+        def copied(graph: Graph) -> Graph:
+            twins.update((v, Value(v.name, v.type, v.info, v.weight, v.sparse, v.overridable)) for v in graph.values())
+            nodes = [
+                node.rewired(
+                    [twins[value] for value in node.inputs],
+                    [twins[value] for value in node.outputs],
+                    {name: copied(body) for name, body in node.bodies.items()},
+                )
+                for node in graph.nodes
+            ]
+            inputs, outputs, initializers = (
+                [twins[value] for value in values] for values in (graph.inputs, graph.outputs, graph.initializers)
+            )
+            return Graph(inputs, outputs, nodes, initializers, graph.source)
+
+        return replace(self, graph=copied(self.graph), opsets=dict(self.opsets))
 
 
 class Names:

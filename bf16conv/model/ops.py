@@ -1,43 +1,160 @@
-"""What ops do with their data. These are facts; numerical policy lives in rule files."""
+"""What each op does with its data: one row an op. These are facts; numerical policy lives in rule files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
 
 MICROSOFT = "com.microsoft::"
 TENSORFLOW = "ai.onnx.converters.tensorflow::"
+
+
+class Work(Enum):
+    """How a heavy op's multiply-adds follow from its shapes; `model/work.py` has the formulas."""
+
+    PRODUCT = auto()
+    CONVOLUTION = auto()
+    TRANSPOSED_CONVOLUTION = auto()
+    EINSUM = auto()
+    RECURRENT = auto()
+    ATTENTION = auto()
+    PROJECTED_ATTENTION = auto()  # it makes its own queries, keys and values
+
+
+class Role(Enum):
+    COMPUTES = auto()
+    INTEGER_HEAVY = auto()
+    REARRANGES = auto()  # every element of its output is an element of its first input
+    MERGES = auto()  # every element of its output is an element of some input, or zero
+    PICKS = auto()  # the same but for the sign, and chosen by value
+    CASTS = auto()
+    MOVES_SEQUENCES = auto()
+    READS_SHAPE = auto()  # or only the type, of its input
+    CONTROL_FLOW = auto()
+
+
+class Reach(Enum):
+    """How far back from its use a value is kept in float32."""
+
+    UNLEARNED = auto()  # while no heavy op has touched it
+    TO_HEAVY = auto()  # to the heavy op or the norm that made it
+    THROUGH_HEAVY = auto()  # also through a heavy op that works on raw inputs or on positions
+
+
+@dataclass(frozen=True)
+class Exact:
+    """Inputs whose low bits matter."""
+
+    inputs: tuple[int, ...]
+    what: str  # what they are to the op, as a reason words it
+    reach: Reach = Reach.TO_HEAVY
+
+
+@dataclass(frozen=True)
+class Op:
+    role: Role = Role.COMPUTES
+    work: Work | None = None
+    exact: Exact | None = None
+    side_inputs: tuple[int, ...] = ()  # have a type parameter of their own, and are better left float32
+    mask_input: int | None = None  # is added to attention scores
+    random: bool = False
 
 
 def kinds(names: str, domain: str = "") -> frozenset[str]:
     return frozenset(domain + name for name in names.split())
 
 
-RECURRENT = kinds("LSTM GRU RNN")
-ATTENTION = kinds("Attention") | kinds("Attention MultiHeadAttention GroupQueryAttention", MICROSOFT)
+COUNT = Exact((0, 1), "count or position for")
+RANKED = Exact((0, 1), "scores ranked by")
+COMPARED = Exact((0, 1), "values compared by", Reach.UNLEARNED)
 
-# Ops whose cost is multiply-adds.
-HEAVY = (
-    kinds("MatMul Gemm Conv ConvTranspose DeformConv Einsum GroupedMatMul")
-    | kinds("FusedMatMul", MICROSOFT)
-    | RECURRENT
-    | ATTENTION
-)
-INTEGER_HEAVY = kinds("MatMulInteger ConvInteger QLinearMatMul QLinearConv") | kinds(
-    "MatMulNBits MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention QGemm", MICROSOFT
-)
+_ROWS: list[tuple[frozenset[str], Op]] = [
+    # Heavy ops, whose cost is multiply-adds
+    (kinds("MatMul Gemm GroupedMatMul") | kinds("FusedMatMul", MICROSOFT), Op(work=Work.PRODUCT)),
+    (kinds("Conv DeformConv"), Op(work=Work.CONVOLUTION)),
+    (kinds("ConvTranspose"), Op(work=Work.TRANSPOSED_CONVOLUTION)),
+    (kinds("Einsum"), Op(work=Work.EINSUM)),
+    (kinds("LSTM GRU RNN"), Op(work=Work.RECURRENT)),
+    (kinds("Attention"), Op(work=Work.ATTENTION, mask_input=3)),
+    (kinds("Attention", MICROSOFT), Op(work=Work.PROJECTED_ATTENTION, mask_input=5)),
+    (kinds("MultiHeadAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=5)),
+    (kinds("GroupQueryAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=10)),
+    (kinds("MatMulInteger ConvInteger QLinearMatMul QLinearConv"), Op(Role.INTEGER_HEAVY)),
+    (
+        kinds("MatMulNBits MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention QGemm", MICROSOFT),
+        Op(Role.INTEGER_HEAVY),
+    ),
+    # Ops that compute nothing
+    (
+        kinds(
+            "CenterCropPad Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape "
+            "ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+        ),
+        Op(Role.REARRANGES),
+    ),
+    (kinds("Concat Pad Trilu Where"), Op(Role.MERGES)),
+    (kinds("Abs Clip GlobalMaxPool Max MaxPool Min Neg Relu"), Op(Role.PICKS)),
+    (kinds("Cast CastLike"), Op(Role.CASTS)),
+    (
+        kinds(
+            "ConcatFromSequence Optional OptionalGetElement SequenceAt SequenceConstruct SequenceErase "
+            "SequenceInsert SplitToSequence"
+        ),
+        Op(Role.MOVES_SEQUENCES),
+    ),
+    (kinds("Shape Size EyeLike"), Op(Role.READS_SHAPE)),
+    (kinds("If Loop Scan"), Op(Role.CONTROL_FLOW)),
+    # Noise
+    (kinds("RandomNormalLike RandomUniformLike"), Op(Role.READS_SHAPE, random=True)),
+    (kinds("RandomNormal RandomUniform Bernoulli Multinomial"), Op(random=True)),
+    (kinds("Dropout"), Op(side_inputs=(1,), random=True)),
+    # Ops with inputs that must not be rounded
+    (kinds("Sin Cos Tan"), Op(exact=Exact((0,), "angle for", Reach.THROUGH_HEAVY))),
+    (kinds("Floor Ceil Round Mod"), Op(exact=COUNT)),
+    (kinds("TopK ArgMax ArgMin Hardmax Unique"), Op(exact=RANKED)),
+    (kinds("Equal Greater GreaterOrEqual IsInf Less LessOrEqual NonZero"), Op(exact=COMPARED)),
+    (kinds("RoiAlign MaxRoiPool"), Op(exact=Exact((1,), "boxes for"))),
+    (kinds("NonMaxSuppression"), Op(exact=Exact((0, 1, 3, 4), "boxes and scores for"))),
+    (kinds("Resize Upsample"), Op(exact=Exact((1, 2), "scales for"), side_inputs=(1, 2))),
+    (kinds("GridSample"), Op(exact=Exact((1,), "coordinates for", Reach.THROUGH_HEAVY), side_inputs=(1,))),
+    (kinds("AffineGrid"), Op(exact=Exact((0,), "coordinates for"))),
+    (kinds("OneHot"), Op(exact=Exact((0, 1), "positions for"), side_inputs=(0, 1))),
+    (kinds("Range"), Op(exact=Exact((0, 1, 2), "positions for"))),
+    (kinds("BitCast"), Op(exact=Exact((0,), "bits read by"))),
+    (kinds("BatchNormalization"), Op(side_inputs=(1, 2, 3, 4))),
+    (kinds("Pow"), Op(side_inputs=(1,))),
+]
+_OPS = {kind: op for names, op in _ROWS for kind in names}
+_ORDINARY = Op()
+assert len(_OPS) == sum(len(names) for names, _ in _ROWS), "an op stands in two rows"
 
-# Every element of their output is an element of an input, or zero.
-MOVERS = kinds(
-    "CenterCropPad Compress Concat DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Pad Reshape "
-    "ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Trilu Unsqueeze Where"
-)
-CASTS = kinds("Cast CastLike")
-SEQUENCE_MOVERS = kinds(
-    "ConcatFromSequence Optional OptionalGetElement SequenceAt SequenceConstruct SequenceErase SequenceInsert "
-    "SplitToSequence"
-)
 
-# They read only the shape or type of their input.
-SHAPE_READERS = kinds("Shape Size EyeLike RandomNormalLike RandomUniformLike")
-RANDOM = kinds("RandomNormal RandomNormalLike RandomUniform RandomUniformLike Bernoulli Multinomial Dropout")
-CONTROL_FLOW = kinds("If Loop Scan")
+def facts(kind: str) -> Op:
+    return _OPS.get(kind, _ORDINARY)
 
+
+def _where(holds: Callable[[Op], object]) -> frozenset[str]:
+    return frozenset(kind for kind, op in _OPS.items() if holds(op))
+
+
+def _with_role(*roles: Role) -> frozenset[str]:
+    return _where(lambda op: op.role in roles)
+
+
+HEAVY = _where(lambda op: op.work)
+RECURRENT = _where(lambda op: op.work is Work.RECURRENT)
+ATTENTION = _where(lambda op: op.work in {Work.ATTENTION, Work.PROJECTED_ATTENTION})
+RANDOM = _where(lambda op: op.random)
+COMPARISONS = _where(lambda op: op.exact is COMPARED)
+INTEGER_HEAVY = _with_role(Role.INTEGER_HEAVY)
+REARRANGERS = _with_role(Role.REARRANGES)
+MOVERS = _with_role(Role.REARRANGES, Role.MERGES)
+PICKERS = _with_role(Role.PICKS)
+CASTS = _with_role(Role.CASTS)
+SEQUENCE_MOVERS = _with_role(Role.MOVES_SEQUENCES)
+SHAPE_READERS = _with_role(Role.READS_SHAPE)
+CONTROL_FLOW = _with_role(Role.CONTROL_FLOW)
+
+# Families that `normalise/fused.py` defines in standard ops.
 SPARSE_SEGMENT = {
     f"{TENSORFLOW}SparseSegment{reduction}{suffix}": reduction
     for reduction in ("SqrtN", "Mean", "Sum")

@@ -1,5 +1,6 @@
 """Saves a model as one file, or streams its weights into a data file beside it."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,6 +12,7 @@ from bf16conv import progress
 from bf16conv.errors import Error
 from bf16conv.files import check_writable, replacing
 from bf16conv.model.graph import Model
+from bf16conv.model.load import load
 from bf16conv.model.single_file import encode
 from bf16conv.model.weights import Weight
 from bf16conv.model.write import store_inline, to_proto
@@ -23,26 +25,39 @@ def data_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.data")
 
 
-def save(model: Model, path: Path, *, external: bool | None, inputs: list[Path]) -> list[Path]:
+def save(model: Model, path: Path, *, external: bool | None, inputs: Sequence[Path] = ()) -> list[Path]:
     """Write the model without touching `inputs`, and return the files written. None means external if need be."""
-    weights = list(model.weights())
-    too_large = sum(weight.nbytes for weight in weights) > SINGLE_FILE_LIMIT
-    if external is False and too_large:
+    weights, data = list(model.weights()), data_path(path)
+    total = sum(weight.nbytes for weight in weights)
+    if external is False and total > SINGLE_FILE_LIMIT:
         raise Error(f"{path}: a model over 2 GB cannot be a single file")
-    external = external or too_large
-    check_writable(path, inputs)
-    paths = [data_path(path), path] if external and any(weight.is_streamed for weight in weights) else [path]
-    check_writable(paths[0], inputs)
-    with replacing(*paths) as files:
+    external = (external or total > SINGLE_FILE_LIMIT) and any(weight.is_streamed for weight in weights)
+    written = [data, path] if external else [path]
+    for destination in reversed(written):
+        check_writable(destination, inputs)
+
+    def companions() -> list[str]:
+        stale = not external and _reads(path, data) and not any(map(data.samefile, filter(Path.exists, inputs)))
+        return [data.name] if external or stale else []
+
+    with replacing(path, companions) as draft, draft.open("wb") as file:
         try:
-            if len(paths) > 1:
-                data_file = _DataFile(files[0], paths[0].name, sum(weight.nbytes for weight in weights))
-                files[1].write(to_proto(model, data_file.store).SerializeToString())
+            if external:
+                with data_path(draft).open("wb") as data_file:
+                    file.write(to_proto(model, _DataFile(data_file, data.name, total).store).SerializeToString())
             else:
-                _write_single(model, files[0])
+                _write_single(model, file)
         except EncodeError as error:
             raise Error(f"{path}: the model does not fit one 2 GB file; save it with external data") from error
-    return paths
+    return written
+
+
+def _reads(path: Path, data: Path) -> bool:
+    """Whether the model at `path` keeps weights in `data`. A file that merely has that name is not ours to remove."""
+    try:
+        return data.is_file() and any(map(data.samefile, load(path).files()))
+    except Error:
+        return False
 
 
 def _write_single(model: Model, file: BinaryIO) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.errors import Error, brief
-from bf16conv.numerics import Array, narrow, widen
+from bf16conv.numerics import Array, Format, widen
 
 # A constant of this many elements is a weight: it is stored once, and kept out of onnx's C++ calls.
 WEIGHT_ELEMENTS = 1024
@@ -23,7 +23,7 @@ class Weight:
     proto: TensorProto
     file: Path | None = None
     offset: int = 0
-    narrowed: bool = False
+    narrowed: Format | None = None  # it is rounded to this as it is read
 
     @classmethod
     def of(cls, array: Array) -> "Weight":
@@ -31,7 +31,7 @@ class Weight:
 
     @property
     def data_type(self) -> int:
-        return TensorProto.BFLOAT16 if self.narrowed else self.proto.data_type
+        return self.narrowed.onnx_type if self.narrowed else self.proto.data_type
 
     @property
     def size(self) -> int:
@@ -50,17 +50,17 @@ class Weight:
     def nbytes(self) -> int:
         return _byte_length(self.data_type, self.size)
 
-    def to_bfloat16(self) -> "Weight":
-        return replace(self, narrowed=True)
+    def to(self, format: Format) -> "Weight":
+        return replace(self, narrowed=format)
 
     def array(self) -> Array:
         stored = self._stored()
-        return narrow(stored) if self.narrowed else stored
+        return self.narrowed.narrow(stored) if self.narrowed else stored
 
     def chunks(self) -> Iterator[Array]:
         """The bytes to save, piece by piece, so that memory does not depend on the tensor's size."""
         for chunk in self._stored_chunks():
-            yield narrow(chunk.view(np.float32)).view(np.uint8) if self.narrowed else chunk
+            yield self.narrowed.narrow(chunk.view(np.float32)).view(np.uint8) if self.narrowed else chunk
 
     def real_chunks(self) -> Iterator[Array]:
         """The values of a floating tensor, piece by piece."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from bf16conv.model.graph import Node, Value
-from bf16conv.model.ops import ATTENTION, HEAVY, MICROSOFT, RECURRENT
+from bf16conv.model.ops import HEAVY, RECURRENT, Work, facts
 from bf16conv.model.shapes import TYPICAL_AXIS, Shape
 
 Dims = Sequence[int]
@@ -12,29 +12,35 @@ Dims = Sequence[int]
 
 def multiply_adds(node: Node, inputs: Sequence[Dims], output: Dims) -> int:
     """From the shapes of the inputs and of the first output. An absent operand has the shape ()."""
-    if node.kind not in HEAVY:
-        return 0
     first, second, third = (*inputs, (), ())[:3]
-    if node.op in {"Conv", "DeformConv"}:
-        return math.prod(output) * math.prod(second[1:])
-    if node.op == "ConvTranspose":
-        return math.prod(first) * math.prod(second[1:])
-    if node.kind in RECURRENT:
-        return math.prod(first[:2]) * (math.prod(second) + math.prod(third))
-    if node.kind == f"{MICROSOFT}Attention":  # its projections, then the scores and their weighted sum
-        return math.prod(first[:-1]) * math.prod(second) + 2 * math.prod(output) * math.prod(first[-2:-1])
-    if node.kind in ATTENTION:
-        return 2 * math.prod(output) * math.prod((second or first)[-2:-1])
-    if node.op == "Einsum":
-        terms = node.get("equation").replace(" ", "").partition("->")[0].split(",")
-        sizes: dict[object, int] = {}
-        for term, dims in zip(terms, inputs, strict=False):
-            head, _, tail = term.partition("...")
-            spread = range(len(dims) - len(head) - len(tail), 0, -1)
-            for label, size in zip([*head, *spread, *tail], dims, strict=False):
-                sizes[label] = max(size, sizes.get(label, 0))
-        return math.prod(sizes.values())
-    return math.prod(output) * math.prod(first[-2:-1] if node.get("transA") else first[-1:])
+    match facts(node.kind).work:
+        case Work.PRODUCT:
+            return math.prod(output) * math.prod(first[-2:-1] if node.get("transA") else first[-1:])
+        case Work.CONVOLUTION:
+            return math.prod(output) * math.prod(second[1:])
+        case Work.TRANSPOSED_CONVOLUTION:
+            return math.prod(first) * math.prod(second[1:])
+        case Work.EINSUM:
+            return _einsum(node.get("equation"), inputs)
+        case Work.RECURRENT:
+            return math.prod(first[:2]) * (math.prod(second) + math.prod(third))
+        case Work.ATTENTION:  # the scores, and their weighted sum
+            return 2 * math.prod(output) * math.prod((second or first)[-2:-1])
+        case Work.PROJECTED_ATTENTION:
+            return math.prod(first[:-1]) * math.prod(second) + 2 * math.prod(output) * math.prod(first[-2:-1])
+        case None:
+            return 0
+
+
+def _einsum(equation: str, inputs: Sequence[Dims]) -> int:
+    """One for each combination of its labels."""
+    sizes: dict[object, int] = {}
+    for term, dims in zip(equation.replace(" ", "").partition("->")[0].split(","), inputs, strict=False):
+        head, _, tail = term.partition("...")
+        spread = range(len(dims) - len(head) - len(tail), 0, -1)
+        for label, size in zip([*head, *spread, *tail], dims, strict=False):
+            sizes[label] = max(size, sizes.get(label, 0))
+    return math.prod(sizes.values())
 
 
 def estimated_dims(value: Value | None, shapes: Mapping[Value, Shape], otherwise: Dims = ()) -> Dims:

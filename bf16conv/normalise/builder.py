@@ -56,7 +56,7 @@ class Builder:
 
 
 def replace_nodes(model: Model, version: int, replacement: Callable[[Builder], None]) -> None:
-    """Offer each node to `replacement`; whatever it builds takes the node's place. Changes the model."""
+    """Offer each node to `replacement`; whatever it builds takes the node's place. Edits `model`, so give it a copy."""
     tensor_names = Names(value.name for value in model.values())
     ids = Names(node.id for node in model.graph.walk())
     for scope in list(model.graph.scopes()):

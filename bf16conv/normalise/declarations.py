@@ -6,28 +6,38 @@ from bf16conv.model.graph import Model
 from bf16conv.model.shapes import Shape, declared_shape, infer_shapes
 
 
-def correct_shapes(model: Model) -> list[str]:
-    """Changes the model's declarations, and returns a note for each output that it corrected."""
-    shapes, notes = infer_shapes(model), []
-    inputs = {value for scope in model.graph.scopes() for value in scope.inputs}
-    for value, inferred in shapes.items():
-        declared = declared_shape(value.info)
-        if value in inputs or not value.info or declared is None or _agree(declared, inferred):
-            continue
-        info = onnx.ValueInfoProto()
-        info.CopyFrom(value.info)
-        dims = info.type.tensor_type.shape.dim
-        if len(dims) != len(inferred):
-            del dims[:]
-            dims.extend(onnx.TensorShapeProto.Dimension() for _ in inferred)
-        for dim, size in zip(dims, inferred, strict=True):
-            if size is not None:
-                dim.dim_value = size
-        value.info = info
-        if value in model.graph.outputs:
-            was, now = _spelt(declared), _spelt(declared_shape(info) or ())
-            notes.append(f"The output {value.name!r} was declared as {was}; its shape is {now}, and now says so.")
-    return notes
+def correct_shapes(original: Model, notes: list[str]) -> Model:
+    """The model itself if all is well, or else a corrected copy. Adds a note for each output that it corrects."""
+    inputs = {value for scope in original.graph.scopes() for value in scope.inputs}
+    corrected = {}
+    for value, inferred in infer_shapes(original).items():
+        if value.info and value not in inputs and (declared := declared_shape(value.info)) is not None:
+            if _agree(declared, inferred):
+                continue
+            corrected[value.name] = info = _with_shape(value.info, inferred)
+            if value in original.graph.outputs:
+                was, now = _spelt(declared), _spelt(declared_shape(info) or ())
+                notes.append(f"The output {value.name!r} was declared as {was}; its shape is {now}, and now says so.")
+    if not corrected:
+        return original
+    model = original.copy()
+    for value in model.values():
+        value.info = corrected.get(value.name, value.info)
+    return model
+
+
+def _with_shape(declared: onnx.ValueInfoProto, shape: Shape) -> onnx.ValueInfoProto:
+    """Axes of unknown size keep their names."""
+    info = onnx.ValueInfoProto()
+    info.CopyFrom(declared)
+    dims = info.type.tensor_type.shape.dim
+    if len(dims) != len(shape):
+        del dims[:]
+        dims.extend(onnx.TensorShapeProto.Dimension() for _ in shape)
+    for dim, size in zip(dims, shape, strict=True):
+        if size is not None:
+            dim.dim_value = size
+    return info
 
 
 def _agree(first: Shape, second: Shape) -> bool:

@@ -20,7 +20,7 @@ NEWEST = 29  # the newest opset whose changes are covered below
 _RENAMED = {"Upsample": (10, "Resize"), "Scatter": (11, "ScatterElements")}
 _SOFTMAXES = {"Softmax", "LogSoftmax", "Hardmax"}
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
-_BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
+BECAME_INPUTS: dict[str, tuple[int, tuple[str, ...]]] = {
     "Clip": (11, ("min", "max")),
     "Dropout": (12, ("ratio",)),
     "Pad": (11, ("pads", "value")),
@@ -48,14 +48,15 @@ def obstacle(model: Model, opset: int) -> str | None:
     return None
 
 
-def raise_opset(model: Model, opset: int) -> None:
-    """Changes the model. `obstacle` must have found none."""
-    shapes = cache(partial(infer_shapes, model))
-    if any(_needs_rank(node, opset) for node in model.graph.walk()):
-        shapes()  # while the model is still of one opset
+def raise_opset(original: Model, opset: int) -> Model:
+    """A new model at that opset. `obstacle` must have found none."""
+    model = original.copy()
+    needs_shapes = any(_needs_rank(node, opset) for node in model.graph.walk())
+    shapes = infer_shapes(model) if needs_shapes else {}
     replace_nodes(model, opset, lambda builder: _adapt(builder, shapes))
     model.opsets[""] = opset
     infer_types(model)
+    return model
 
 
 def _values_read(model: Model) -> set[Value]:
@@ -106,7 +107,7 @@ def _needs_rank(node: Node, opset: int) -> bool:
     return node.kind in _SOFTMAXES and node.version < 13 <= opset and node.get("axis", 1) != -1
 
 
-def _adapt(b: Builder, shapes: Callable[[], Mapping[Value, Shape]]) -> None:
+def _adapt(b: Builder, shapes: Mapping[Value, Shape]) -> None:
     node = b.node
     if node.domain or node.version >= b.version:
         return
@@ -125,7 +126,7 @@ def _adapt(b: Builder, shapes: Callable[[], Mapping[Value, Shape]]) -> None:
         node.attributes.pop(name, None)
         return value
 
-    since, names = _BECAME_INPUTS.get(node.op, (0, ()))
+    since, names = BECAME_INPUTS.get(node.op, (0, ()))
     if crosses(since):
         append_inputs(*[None if (value := take(name)) == [] and name == "axes" else value for name in names])
     match node.op:
@@ -158,7 +159,7 @@ def _adapt(b: Builder, shapes: Callable[[], Mapping[Value, Shape]]) -> None:
             node.inputs[1:] = [_per_channel(b, per_group) for per_group in node.inputs[1:]]
     node.op, node.version = name_at(node, b.version), b.version
     if flattens and (x := node.inputs[0]):
-        _flatten_softmax(b, shapes().get(x))
+        _flatten_softmax(b, shapes.get(x))
     else:
         b.nodes.append(node)
 

@@ -39,7 +39,7 @@ class _Activation:
         return b(self.op, x, alpha=alpha, beta=beta)
 
 
-# Takes the body's builder, this step's projected input and the states; gives the new states.
+# Takes the body's builder, this time step's projected input and the states; gives the new states.
 _Cell = Callable[[Builder, Value, list[Value]], list[Value]]
 
 

@@ -1,12 +1,13 @@
 """Recognises the groups of nodes that a rule can name as if they were one op."""
 
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from bf16conv.model.casts import made_by, source
+from bf16conv.model.constants import scalar
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import SPARSE_SEGMENT, TENSORFLOW
-from bf16conv.plan.flow import Flow, made_by, scalar, source
+from bf16conv.plan.flow import Flow
 from bf16conv.rulebook.rules import IDIOMS
 
 _SINGLE_OPS = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
@@ -14,13 +15,16 @@ _SINGLE_OPS = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
 
 @dataclass
 class Idioms:
-    names: defaultdict[Node, tuple[str, ...]] = field(default_factory=lambda: defaultdict(tuple))
+    names: dict[Node, tuple[str, ...]] = field(default_factory=dict)
     statistics: dict[Node, tuple[str, Node]] = field(default_factory=dict)  # of a norm: its idiom and its root
 
     def add(self, name: str, nodes: Iterable[Node | None]) -> None:
         for node in nodes:
-            if node and name not in self.names[node]:
-                self.names[node] += (name,)
+            if node and name not in self.of(node):
+                self.names[node] = (*self.of(node), name)
+
+    def of(self, node: Node) -> tuple[str, ...]:
+        return self.names.get(node, ())
 
     def normalises(self, node: Node) -> bool:
         return "Normalization" in node.op or node in self.statistics

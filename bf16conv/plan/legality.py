@@ -1,98 +1,119 @@
-"""Whether the schema and the target let a step run in bfloat16, and which of its operands then change."""
+"""Whether the schema and the target let a vertex run in 16 bits, and which of its operands then change."""
 
 from dataclasses import dataclass
 
-from bf16conv.model.graph import BF16, FLOAT, Model, Node, Value
-from bf16conv.model.ops import CASTS
+from bf16conv.model.graph import FLOAT, Model, Node, Value
+from bf16conv.model.ops import CASTS, facts
 from bf16conv.model.signatures import Signature
-from bf16conv.plan.flow import Step
+from bf16conv.numerics import Format
+from bf16conv.plan.flow import Vertex
+from bf16conv.plan.reason import Reason
 from bf16conv.rulebook.targets import Target
 
-FIRST_OPSET = 13  # the first whose Cast knows bfloat16
-
-# Operands with a type parameter of their own that are better left exact: statistics, exponents, coordinates.
-_SIDE_OPERANDS = {
-    "BatchNormalization": {1, 2, 3, 4},
-    "Dropout": {1},
-    "GridSample": {1},
-    "OneHot": {0, 1},
-    "Pow": {1},
-    "Resize": {1, 2},
-}
-_TYPED_BY_ATTRIBUTE = {"Cast", "ConstantOfShape"}  # the rewrite sets it
+_TYPED_BY_ATTRIBUTE = {"Cast", "ConstantOfShape"}  # the rewrite sets the attribute
 
 
 @dataclass(frozen=True, slots=True)
 class Switch:
-    """The inputs and outputs, by position, that become bfloat16 together."""
+    """The inputs and outputs, by position, that become 16-bit together."""
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
 
-class Legality:
-    def __init__(self, model: Model, target: Target) -> None:
-        self._model, self._target = model, target
-        self._known: dict[object, Switch | str] = {}
+@dataclass(frozen=True)
+class _Parameters:
+    """The schema's type parameter, such as T, of each float32 input and output, by position."""
 
-    def switch(self, step: Step, opset: int) -> Switch | str:
+    inputs: dict[int, str]
+    outputs: dict[int, str]
+
+    @classmethod
+    def of(cls, vertex: Vertex, signature: Signature) -> "_Parameters":
+        shared = signature.output(0) if vertex.port else None  # all the values of a port have one type
+        return cls(
+            {i: shared or signature.input(i) for i, v in enumerate(vertex.inputs) if v and v.type == FLOAT},
+            {i: shared or signature.output(i) for i, v in enumerate(vertex.outputs) if v and v.type == FLOAT},
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return list(dict.fromkeys((*self.inputs.values(), *self.outputs.values())))
+
+
+class Legality:
+    def __init__(self, model: Model, target: Target, format: Format) -> None:
+        self._model, self._target, self._format = model, target, format
+        self._known: dict[object, Switch | Reason] = {}
+
+    def switch(self, vertex: Vertex, opset: int) -> Switch | Reason:
         """The switch at that opset, or the reason why there is none."""
-        key = (step.node.kind, opset, _types(step.inputs), _types(step.outputs))
+        key = (vertex.node.kind, opset, _types(vertex.inputs), _types(vertex.outputs))
         if key not in self._known:
-            self._known[key] = self._decide(step, opset)
+            self._known[key] = self._decide(vertex, opset)
         return self._known[key]
 
-    def _decide(self, step: Step, opset: int) -> Switch | str:
-        node, target = step.node, self._target
+    def _decide(self, vertex: Vertex, opset: int) -> Switch | Reason:
+        node, name = vertex.node, self._format.name
         signature = self._model.signature(node, opset)
-        types = [value.type for value in (*step.inputs, *step.outputs) if value]
+
+        # 1. Its types must be known, and be plain tensors.
         if signature is None:
-            return f"nothing is known of the op {node.kind}"
+            return Reason("nothing is known of the op", node.kind)
+        if refusal := self._refusal_by_types(vertex):
+            return Reason(refusal)
+
+        # 2. Choose the parameters to narrow: those of its data, and of the outputs that we can retype.
+        parameters = _Parameters.of(vertex, signature)
+        able = {p for p in parameters.names if self._format.tensor_type in signature.allowed[p]}
+        side_inputs = facts(vertex.kind).side_inputs
+        wanted = {parameter for index, parameter in parameters.inputs.items() if index not in side_inputs}
+        if vertex.kind in _TYPED_BY_ATTRIBUTE or vertex.port or not signature.schema:
+            wanted |= able.intersection(parameters.outputs.values())
+        elif (node.bodies or not wanted.issuperset(parameters.outputs.values())) and "Normalization" not in node.op:
+            return Reason(f"the output type of {node.op} does not follow its inputs")  # a norm's statistics need not
+
+        # 3. The schema must allow the format for the first of them, which carries the data.
+        leading = next((parameter for parameter in parameters.names if parameter in wanted), None)
+        if opset < self._format.first_opset or leading not in able:
+            return Reason(f"{node.op} takes no {name}" + (f" at opset {opset}" if signature.schema or able else ""))
+
+        # 4. The target must have a kernel: with the side inputs left in float32 or, failing that, narrowed too.
+        with_sides = able & {*wanted, *parameters.inputs.values()}
+        for chosen in [with_sides] if node.kind in self._target.one_type else [wanted & able, with_sides]:
+            types = {parameter: name if parameter in chosen else "float" for parameter in parameters.names}
+            if self._target.has_kernel(node.kind, signature.since, types):
+                return _switch(vertex, parameters, chosen)
+        return Reason(f"{self._target.name} has no {name}", node.op)
+
+    def _refusal_by_types(self, vertex: Vertex) -> str | None:
+        types = [value.type for value in (*vertex.inputs, *vertex.outputs) if value]
         if None in types:
             return "its types are unknown, since it follows an unknown op"
         if any(name and FLOAT in name and name != FLOAT for name in types):
             return "sequences and optionals stay float32"
-        if step.kind in CASTS and (BF16 in types or "tensor(string)" in types):
+        if vertex.kind in CASTS and (self._format.tensor_type in types or "tensor(string)" in types):
             return "the model's own Cast"
-        if target.weights_only:
-            return f"{target.name} computes in float32"
-        inputs, outputs = _parameters(step, signature)
-        floats = list(dict.fromkeys((*inputs.values(), *outputs.values())))
-        wanted = {p for i, p in inputs.items() if i not in _SIDE_OPERANDS.get(step.kind, ())}
-        if step.kind in _TYPED_BY_ATTRIBUTE or step.port or not signature.schema:
-            wanted |= {p for p in outputs.values() if BF16 in signature.allowed[p]}
-        elif (node.bodies or not wanted.issuperset(outputs.values())) and "Normalization" not in node.op:
-            return f"the output type of {node.op} does not follow its inputs"
-        able = {parameter for parameter in floats if BF16 in signature.allowed[parameter]}
-        leading = next((parameter for parameter in floats if parameter in wanted), None)
-        if opset < FIRST_OPSET or leading not in able:
-            return f"{node.op} takes no bfloat16" + (f" at opset {opset}" if signature.schema or able else "")
-        with_sides = able & {*wanted, *inputs.values()}
-        for chosen in [with_sides] if node.kind in target.one_type else [wanted & able, with_sides]:
-            if target.has_kernel(
-                node.kind, signature.since, {p: "bfloat16" if p in chosen else "float" for p in floats}
-            ):
-                like = 1 if step.kind == "CastLike" else None  # gives only its type, and needs no Cast
-                switched = tuple(i for i, p in inputs.items() if p in chosen and i != like)
-                return Switch(switched, tuple(i for i, p in outputs.items() if p in chosen))
-        return f"{target.name} has no bfloat16 {node.op}"
+        if self._target.weights_only:
+            return f"{self._target.name} computes in float32"
+        return None
 
 
-def kernel_types(node: Node, signature: Signature) -> dict[str, str]:
-    """The float32 and bfloat16 type parameters of a node, as a target table spells them."""
+def _switch(vertex: Vertex, parameters: _Parameters, chosen: set[str]) -> Switch:
+    names_a_type = 1 if vertex.kind == "CastLike" else None  # that input's values are not read, so it needs no Cast
+    return Switch(
+        tuple(i for i, parameter in parameters.inputs.items() if parameter in chosen and i != names_a_type),
+        tuple(i for i, parameter in parameters.outputs.items() if parameter in chosen),
+    )
+
+
+def kernel_types(node: Node, signature: Signature, format: Format) -> dict[str, str]:
+    """The type parameters of a node that hold float32 or the format, as a target table spells them."""
+    names: dict[str | None, str] = {FLOAT: "float", format.tensor_type: format.name}
     pairs = [(signature.input(i), value) for i, value in enumerate(node.inputs) if value]
     pairs += [(signature.output(i), value) for i, value in enumerate(node.outputs) if value]
-    return {parameter: value.type[7:-1] for parameter, value in pairs if value.type in (FLOAT, BF16) and value.type}
+    return {parameter: names[value.type] for parameter, value in pairs if value.type in names}
 
 
 def _types(values: list[Value | None]) -> tuple[str | None, ...]:
     return tuple([value.type if value else "" for value in values])
-
-
-def _parameters(step: Step, signature: Signature) -> tuple[dict[int, str], dict[int, str]]:
-    """The type parameter of each float32 input and output."""
-    shared = signature.output(0) if step.port else None
-    return (
-        {i: shared or signature.input(i) for i, value in enumerate(step.inputs) if value and value.type == FLOAT},
-        {i: shared or signature.output(i) for i, value in enumerate(step.outputs) if value and value.type == FLOAT},
-    )

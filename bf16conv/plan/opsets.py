@@ -1,4 +1,4 @@
-"""Chooses the opset: the lowest that gives the bfloat16 worth having and costs the target no kernel."""
+"""Chooses the opset: the lowest that lets the nodes worth converting take the format, and costs no kernel."""
 
 import math
 from collections import Counter
@@ -9,10 +9,11 @@ from bf16conv.model.shapes import infer_shapes
 from bf16conv.model.signatures import standard_signature
 from bf16conv.model.work import estimated_dims, estimated_multiply_adds
 from bf16conv.normalise.opset import NEWEST, name_at, obstacle
-from bf16conv.plan.classes import Analysis, Classed
-from bf16conv.plan.flow import Step
-from bf16conv.plan.legality import FIRST_OPSET, Legality, Switch, kernel_types
-from bf16conv.plan.options import Options
+from bf16conv.options import Options
+from bf16conv.plan.analysis import Analysis
+from bf16conv.plan.classes import Classed
+from bf16conv.plan.flow import Vertex
+from bf16conv.plan.legality import Legality, Switch, kernel_types
 from bf16conv.plan.planner import Planner
 from bf16conv.rulebook.targets import Target
 
@@ -31,11 +32,11 @@ class OpsetChoice:
 
 
 def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
-    model, target = analysis.model, options.target
-    legality, needs = Legality(model, target), {}
+    model, target, format = analysis.model, options.target, options.format
+    legality, needs = Legality(model, target, format), {}
     current = max(model.opset, 1)
 
-    def first_legal(step: Step, classed: Classed) -> int:
+    def first_legal(vertex: Vertex, classed: Classed) -> int:
         limit = (
             NEWEST
             if classed.heavy or classed.by_user
@@ -44,33 +45,36 @@ def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
             else _FOLLOWER_LIMIT
         )
         candidates = range(current, min(limit, target.max_opset) + 1) if classed.class_ != "fp32" else ()
-        needs[step] = next((v for v in candidates if isinstance(legality.switch(step, v), Switch)), current)
-        return needs[step]
+        needs[vertex] = next((v for v in candidates if isinstance(legality.switch(vertex, v), Switch)), current)
+        return needs[vertex]
 
     trial = Planner(analysis, options, first_legal)
-    gains = {step: needs[step] for step in trial.classes if step in trial.painting.bf16 and needs[step] > current}
+    gains = {
+        vertex: needs[vertex] for vertex in trial.classes if vertex in trial.painting.narrow and needs[vertex] > current
+    }
     wanted = set(gains.values())
-    if current < FIRST_OPSET and (trial.layout().values or trial.layout().uses):
-        wanted.add(FIRST_OPSET)
+    if current < format.first_opset and (trial.assignment.values or trial.assignment.uses):
+        wanted.add(format.first_opset)
     notes = []
     for opset in sorted(wanted, reverse=True):
-        steps = [step for step, needed in gains.items() if needed == opset]
-        moved = _losing_kernels(model, target, opset, fallback=False)
-        problem = obstacle(model, opset) or _lost_kernel(model, target, opset)
-        if not problem and moved and not any(trial.classes[step].by_user for step in steps):
-            problem = _not_worth_moving(model, target, moved, [step.node for step in steps])
+        vertices = [vertex for vertex, needed in gains.items() if needed == opset]
+        moved = _losing_kernels(model, options, opset, fallback=False)
+        problem = obstacle(model, opset) or _lost_kernel(model, options, opset)
+        if not problem and moved and not any(trial.classes[vertex].by_user for vertex in vertices):
+            problem = _not_worth_moving(model, target, moved, [vertex.node for vertex in vertices])
         if not problem:
             if moved and target.fallback:
                 notes.append(
                     f"Warning: at opset {opset}, {_counted(moved)} run on {target.fallback.name}, not on {target.name}."
                 )
             return OpsetChoice(opset, notes)
-        cost = f"{_counted([step.node for step in steps])} stay" if steps else "the weights stay"
+        cost = f"{_counted([vertex.node for vertex in vertices])} stay" if vertices else "the weights stay"
         notes.append(f"The opset cannot be raised to {opset}, so {cost} float32: {problem}.")
     return OpsetChoice(model.opset, notes)
 
 
-def _losing_kernels(model: Model, target: Target, opset: int, *, fallback: bool) -> list[Node]:
+def _losing_kernels(model: Model, options: Options, opset: int, *, fallback: bool) -> list[Node]:
+    target = options.target
     if target.kernels is None:
         return []
     runs = target.runs if fallback else target.has_kernel
@@ -79,16 +83,16 @@ def _losing_kernels(model: Model, target: Target, opset: int, *, fallback: bool)
         old, new = model.signature(node), standard_signature(node.domain, name_at(node, opset), opset)
         if node.domain or not old or not new:
             continue
-        before = kernel_types(node, old)
-        after = kernel_types(node, new) if node.op not in {"Resize", "Upsample"} else {}
+        before = kernel_types(node, old, options.format)
+        after = kernel_types(node, new, options.format) if node.op not in {"Resize", "Upsample"} else {}
         if runs(node.kind, old.since, before) and not runs(name_at(node, opset), new.since, after):
             lost.append(node)
     return lost
 
 
-def _lost_kernel(model: Model, target: Target, opset: int) -> str | None:
-    lost = _losing_kernels(model, target, opset, fallback=True)
-    return f"{target.name} has no {lost[0].op} there" if lost else None
+def _lost_kernel(model: Model, options: Options, opset: int) -> str | None:
+    lost = _losing_kernels(model, options, opset, fallback=True)
+    return f"{options.target.name} has no {lost[0].op} there" if lost else None
 
 
 def _not_worth_moving(model: Model, target: Target, moved: list[Node], gained: list[Node]) -> str | None:

@@ -2,33 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal
 
 from bf16conv.model.graph import Value
 from bf16conv.model.ports import Use
-
-Precision = Literal["bfloat16", "float32", "other"]
+from bf16conv.numerics import Format
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Decision:
-    """One node's precision, and why. It is "other" for a node that touches neither type."""
+    """One node's precision, and why. That is the format's name, "float32", or "other" if it touches neither."""
 
     id: str
     op: str
-    precision: Precision
+    precision: str
     reason: str
     idioms: tuple[str, ...]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """All that the rewrite needs: wherever a value and a use of it differ, a Cast goes in."""
-
-    values: frozenset[Value]  # made or stored in bfloat16
-    uses: frozenset[Use]  # read as bfloat16
-    copied: frozenset[Value]  # small constants that get a bfloat16 twin
-    clamped: frozenset[Value]  # saturated before their Cast
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,4 +25,14 @@ class Plan:
 
     nodes: Mapping[str, Decision] = field(repr=False)
     opset: int
-    _layout: Layout = field(repr=False, compare=False)
+
+
+@dataclass(frozen=True)
+class TypeAssignment:
+    """All that the rewrite needs: wherever a value and a use of it differ, a Cast goes in."""
+
+    format: Format
+    values: frozenset[Value]  # made or stored in the format
+    uses: frozenset[Use]  # read in the format
+    copied: frozenset[Value]  # small constants that get a 16-bit twin
+    clamped: frozenset[Value]  # saturated before their Cast

@@ -1,16 +1,27 @@
-"""Turns an analysed model and the user's options into a Plan."""
+"""Turns an analysed model and the user's options into a type for every value, and a reason for every node."""
 
-from types import MappingProxyType
+import logging
+from functools import cached_property
+from typing import NamedTuple
 
-from bf16conv.model.graph import BF16, FLOAT, Node, Value, present
+from bf16conv.model.graph import FLOAT, Node, Value, present
 from bf16conv.model.ports import Use
-from bf16conv.plan.classes import Analysis, Classed, OpsetFor, classify
-from bf16conv.plan.flow import Step
-from bf16conv.plan.legality import FIRST_OPSET
-from bf16conv.plan.options import Options
+from bf16conv.options import Options
+from bf16conv.plan.analysis import Analysis
+from bf16conv.plan.classes import OpsetFor, classify
+from bf16conv.plan.flow import Vertex
 from bf16conv.plan.paint import Painting
-from bf16conv.plan.plan import Decision, Layout, Plan, Precision
+from bf16conv.plan.plan import TypeAssignment
 from bf16conv.plan.policy import Policy
+from bf16conv.plan.reason import Reason
+
+_log = logging.getLogger(__name__)
+_LEFT_OVER = {"safe": "safe, but follows no {} node", "transparent": "moves float32 data"}
+
+
+class Ruling(NamedTuple):
+    precision: str
+    reason: Reason
 
 
 class Planner:
@@ -18,74 +29,63 @@ class Planner:
         """Plans at the model's own opset, unless `opset_for` asks what others would allow."""
         model = analysis.model
         self.analysis, self.options = analysis, options
-        self.policy = Policy(model, analysis.idioms, options)
-        self.classes = classify(analysis, self.policy, options, opset_for or (lambda step, classed: model.opset))
-        self._can_cast = opset_for is not None or model.opset >= FIRST_OPSET
+        self.policy = Policy(analysis, options)
+        self.classes = classify(analysis, self.policy, options, opset_for or (lambda vertex, classed: model.opset))
+        _log.info("classify: %d of %d vertices touch float32", len(self.classes), len(analysis.flow.vertices))
+        self._can_cast = opset_for is not None or model.opset >= options.format.first_opset
         self._inputs, self._outputs = self._interface()
         self.painting = Painting(analysis.flow, self.classes, self._inputs, self._outputs)
 
-    def plan(self) -> Plan:
-        layout, model = self.layout(), self.analysis.model
-        steps: dict[Node, Step] = {}
-        for step in self.classes:  # a node with ports counts as bfloat16 if any of them is
-            if step.node not in steps or step in self.painting.bf16:
-                steps[step.node] = step
-        decisions = {}
-        for node in model.graph.walk():
-            precision, reason = self._decide(node, steps.get(node), layout)
-            idioms = self.analysis.idioms.names[node]
-            decisions[node.id] = Decision(id=node.id, op=node.op, precision=precision, reason=reason, idioms=idioms)
-        return Plan(nodes=MappingProxyType(decisions), opset=model.opset, _layout=layout)
-
-    def layout(self) -> Layout:
-        model, hazards = self.analysis.model, self.analysis.hazards
+    @cached_property
+    def assignment(self) -> TypeAssignment:
+        graph = self.analysis.model.graph
         values = set(self._inputs)
-        uses: set[Use] = {(model.graph, i) for i, value in enumerate(model.graph.outputs) if value in self._outputs}
-        for step in self.painting.bf16:
-            switch = self.classes[step].switch
+        uses: set[Use] = {(graph, i) for i, value in enumerate(graph.outputs) if value in self._outputs}
+        for vertex in self.painting.narrow:
+            switch = self.classes[vertex].switch
             assert switch
-            values.update(present(step.outputs[index] for index in switch.outputs))
-            uses.update(step.use(index) for index in switch.inputs)
-        exact = {*hazards.exact, *self.painting.exact_weights, *(v for g in model.graph.scopes() for v in g.outputs)}
-        copied = set()
-        for value in model.values():
-            if not (weight := value.constant) or value.type != FLOAT:
-                continue
-            as_fp32, as_bf16 = self.painting.readers(value)
-            wanted = as_bf16 or (self.options.stores_weights and self._can_cast)
-            if (as_bf16 and not as_fp32) or (weight.is_large and wanted and value not in exact):
-                values.add(value)
-            elif as_bf16 and not weight.is_large:
-                copied.add(value)
-        return Layout(frozenset(values), frozenset(uses), frozenset(copied), frozenset(hazards.huge - values - copied))
+            values.update(present(vertex.outputs[index] for index in switch.outputs))
+            uses.update(vertex.use(index) for index in switch.inputs)
+        stored, copied = self._constants()
+        values |= stored
+        clamped = self.analysis.hazards.huge - values - copied
+        return TypeAssignment(
+            self.options.format, frozenset(values), frozenset(uses), frozenset(copied), frozenset(clamped)
+        )
+
+    @cached_property
+    def rulings(self) -> dict[Node, Ruling]:
+        """For every node, in running order."""
+        vertices: dict[Node, Vertex] = {}
+        for vertex in self.classes:  # a node with ports counts as narrow if any of them is
+            if vertex.node not in vertices or vertex in self.painting.narrow:
+                vertices[vertex.node] = vertex
+        return {node: self._ruling(node, vertices.get(node)) for node in self.analysis.model.graph.walk()}
 
     def notes(self) -> list[str]:
-        graph, notes = self.analysis.model.graph, []
-        hazards = self.analysis.hazards.steps
-        overridden = [hazards[step] for step in self.classes if step in self.painting.bf16 and step in hazards]
-        if overridden:
-            first = "; ".join(list(dict.fromkeys(overridden))[:3])
+        graph, hazards = self.analysis.model.graph, self.analysis.hazards.vertices
+        notes = self.policy.unmatched()
+        if overridden := [hazards[v] for v in self.classes if v in hazards and v in self.painting.narrow]:
+            first = "; ".join(map(str, list(dict.fromkeys(overridden))[:3]))
             notes.append(f"Warning: --force-bf16 overrides a hazard at {len(overridden)} node(s): {first}.")
         forced = self.policy.forced - self.policy.kept
-        refused = [
-            c.reason for s, c in self.classes.items() if s.node in forced and not c.switch and s.kind != "Constant"
-        ]
+        refused = [c for v, c in self.classes.items() if v.node in forced and not c.switch and v.kind != "Constant"]
         if refused:
-            notes.append(f"Warning: --force-bf16 cannot convert {len(refused)} node(s): {refused[0]}.")
-        sides = ((graph.inputs, self._inputs), (graph.outputs, self._outputs)) if self.options.bf16_io else ()
+            notes.append(f"Warning: --force-bf16 cannot convert {len(refused)} node(s): {refused[0].reason}.")
+        sides = ((graph.inputs, self._inputs), (graph.outputs, self._outputs)) if self.options.choices.bf16_io else ()
         if left := [v.name for values, done in sides for v in values if v.type == FLOAT and v not in done]:
             notes.append(f"Despite --bf16-io, rounding would damage these, so they stay float32: {', '.join(left)}.")
-        if defaults := sum(
-            v.overridable and v.type == FLOAT and bool(v.weight and v.weight.is_large) for v in graph.inputs
-        ):
+        defaults = sum(v.overridable and v.type == FLOAT and bool(v.weight and v.weight.is_large) for v in graph.inputs)
+        if defaults:
             notes.append(
                 f"{defaults} weight(s) are also graph inputs, which a caller may override, so they stay float32."
             )
         return notes
 
     def _interface(self) -> tuple[set[Value], set[Value]]:
+        """The inputs and the outputs that become narrow."""
         graph, hazards = self.analysis.model.graph, self.analysis.hazards
-        if not self.options.bf16_io or not self._can_cast:
+        if not self.options.choices.bf16_io or not self._can_cast:
             return set(), set()
 
         def free(value: Value) -> bool:
@@ -94,20 +94,35 @@ class Planner:
 
         return set(filter(free, graph.inputs)), set(filter(free, graph.outputs))
 
-    def _decide(self, node: Node, step: Step | None, layout: Layout) -> tuple[Precision, str]:
-        if step is None:
-            already = any(value.type == BF16 for value in present((*node.inputs, *node.outputs)))
-            return ("bfloat16", "already bfloat16") if already else ("other", "touches no float32")
+    def _constants(self) -> tuple[set[Value], set[Value]]:
+        """Those to store narrow, and the small ones to store both ways. A weight is only ever stored once."""
+        model = self.analysis.model
+        outputs = (value for scope in model.graph.scopes() for value in scope.outputs)
+        exact = {*self.analysis.hazards.exact, *self.painting.exact_weights, *outputs}
+        stored, copied = set(), set()
+        for value in model.values():
+            if value.type != FLOAT or not (weight := value.constant):
+                continue
+            readers = self.painting.readers(value)
+            wanted = readers.narrow or (self.options.stores_weights and self._can_cast)
+            if (readers.narrow and not readers.wide) or (weight.is_large and wanted and value not in exact):
+                stored.add(value)
+            elif readers.narrow and not weight.is_large:
+                copied.add(value)
+        return stored, copied
+
+    def _ruling(self, node: Node, vertex: Vertex | None) -> Ruling:
+        format = self.options.format
+        if vertex is None:
+            if any(value.format is format for value in present((*node.inputs, *node.outputs))):
+                return Ruling(format.name, Reason(f"already {format.name}"))
+            return Ruling("other", Reason("touches no float32"))
         if node.kind == "Constant":
-            stored = node.outputs[0] in layout.values
-            return ("bfloat16", "a constant, stored rounded") if stored else ("float32", "a constant, kept exact")
-        classed = self.classes[step]
-        if step in self.painting.bf16:
-            return "bfloat16", classed.reason
-        return "float32", _left_over(classed)
-
-
-def _left_over(classed: Classed) -> str:
-    if classed.class_ == "safe":
-        return "safe, but follows no bfloat16 node"
-    return "moves float32 data" if classed.class_ == "transparent" else classed.reason
+            if node.outputs[0] in self.assignment.values:
+                return Ruling(format.name, Reason("a constant, stored rounded"))
+            return Ruling("float32", Reason("a constant, kept exact"))
+        classed = self.classes[vertex]
+        if vertex in self.painting.narrow:
+            return Ruling(format.name, classed.reason)
+        left_over = _LEFT_OVER.get(classed.class_)
+        return Ruling("float32", Reason(left_over.format(format.name)) if left_over else classed.reason)

@@ -1,54 +1,31 @@
 """Matches the rules and the user's overrides against nodes."""
 
 import math
-from collections.abc import Iterable
 from typing import Any
 
-from bf16conv.errors import Error, suggest
-from bf16conv.model.graph import Model, Node
-from bf16conv.plan.idioms import Idioms
-from bf16conv.plan.options import Options, Selector
+from bf16conv.model.graph import Node
+from bf16conv.options import Options
+from bf16conv.plan.analysis import Analysis
 from bf16conv.rulebook.files import built_in, preset_rules
-from bf16conv.rulebook.rules import Globs, NodeInfo, PlacedRule
+from bf16conv.rulebook.rules import PlacedRule
 
 
 class Policy:
-    def __init__(self, model: Model, idioms: Idioms, options: Options) -> None:
-        self._model, self._idioms, self._options = model, idioms, options
+    def __init__(self, analysis: Analysis, options: Options) -> None:
+        self._model, self._idioms, self._selection = analysis.model, analysis.idioms, analysis.selection
         self._defaults = built_in("default").rules
-        self._ours = [*self._defaults, *preset_rules(options.preset)]
+        self._ours = [*self._defaults, *preset_rules(options.choices.preset)]
+        self._users = options.user.rules
+        self._named = {placed: self._selection.named(placed.nodes.patterns) for placed in self._users}
         self._by_kind: dict[tuple[str, tuple[str, ...]], tuple[PlacedRule | None, bool]] = {}
-        self.kept = self.select(options.keep_fp32)
-        self.forced = self.select(options.force_bf16)
-
-    def names(self, node: Node) -> tuple[str, ...]:
-        """Everything that a glob can call the node."""
-        return (node.id, node.op, node.kind, *self._idioms.names[node], *node.origins)
-
-    def select(self, selectors: Iterable[Selector]) -> set[Node]:
-        globs = Globs([selector for selector in selectors if isinstance(selector, str)])
-        predicates = [selector for selector in selectors if not isinstance(selector, str)]
-        if not globs.patterns and not predicates:
-            return set()
-        nodes = self._model.graph.walk()
-        return {n for n in nodes if globs.match(self.names(n)) or any(test(self.info(n)) for test in predicates)}
-
-    def check_globs(self, flag: str, selectors: Iterable[Selector]) -> None:
-        patterns = [selector for selector in selectors if isinstance(selector, str)]
-        names = {name for node in self._model.graph.walk() for name in self.names(node)} if patterns else set()
-        for pattern in patterns:
-            if pattern not in names and not Globs(pattern).match(names):
-                hint = suggest(pattern.strip("*"), sorted(names))
-                raise Error(f"{flag} {pattern!r} matches no node, op or idiom in {self._model.label}.{hint}")
-
-    def info(self, node: Node) -> NodeInfo:
-        attributes = {name: node.get(name) for name in node.attributes}
-        return NodeInfo(
-            id=node.id, op=node.op, domain=node.domain, idioms=self._idioms.names[node], attributes=attributes
-        )
+        self.kept = self._selection.nodes(options.choices.keep_fp32)
+        self.forced = self._selection.nodes(options.choices.force_bf16)
 
     def users_rule(self, node: Node) -> PlacedRule | None:
-        return next((placed for placed in reversed(self._options.user.rules) if self.matches(placed, node)), None)
+        for placed in reversed(self._users):
+            if self.matches(placed, node):
+                return placed
+        return None
 
     def our_rule(self, node: Node) -> PlacedRule | None:
         return self._ours_for(node)[0]
@@ -60,13 +37,30 @@ class Policy:
     def matches(self, placed: PlacedRule, node: Node) -> bool:
         rule = placed.rule
         return (
-            placed.matches_kind(node.op, node.domain, (*self._idioms.names[node], *node.origins))
-            and (not rule.node or placed.nodes.match((node.id, *node.origins)))
+            (not rule.node or node in self._named[placed])
+            and placed.matches_kind(node.op, node.domain, (*self._idioms.of(node), *node.origin_ops))
             and all(_same(self._attribute(node, name), wanted) for name, wanted in rule.attribute.items())
-            and (rule.when is None or bool(rule.when(self.info(node))))
+            and (rule.when is None or bool(rule.when(self._selection.info(node))))
         )
 
+    def unmatched(self) -> list[str]:
+        """A warning for each of the user's rules, and each entry of a `node` list, that reaches no node."""
+        warnings = []
+        for placed in self._users:
+            absent = [pattern for pattern in placed.nodes.patterns if not self._selection.named([pattern])]
+            if absent:
+                more = f", nor do {len(absent) - 1} more of its names" if absent[1:] else ""
+                hint = self._selection.nearest(absent[0])
+                warnings.append(f"Warning: in {placed.place}, {absent[0]!r} matches no node{more}.{hint}")
+            elif not any(self.matches(placed, node) for node in self._model.graph.walk()):
+                names = [*placed.ops.patterns, *placed.idioms.patterns]
+                missing = [name for name in names if not self._selection.nodes([name])]
+                hint = self._selection.nearest(missing[0], ops_only=True) if missing else ""
+                warnings.append(f"Warning: {placed.place} ({placed.matchers}) matches no node.{hint}")
+        return warnings
+
     def _attribute(self, node: Node, name: str) -> Any:
+        """As the node has it, or else the schema's default."""
         signature = self._model.signature(node)
         if name in node.attributes or not signature or not signature.schema or name not in signature.schema.attributes:
             return node.get(name)
@@ -74,7 +68,7 @@ class Policy:
         return Node("", "", "", 0, [], [], {name: default}).get(name) if default.type else None
 
     def _ours_for(self, node: Node) -> tuple[PlacedRule | None, bool]:
-        idioms = self._idioms.names[node]
+        idioms = self._idioms.of(node)
         if (key := (node.kind, idioms)) not in self._by_kind:
             matching = [placed for placed in self._ours if placed.matches_kind(node.op, node.domain, idioms)]
             heavy = any(placed.rule.class_ == "bf16" and placed in self._defaults for placed in matching)

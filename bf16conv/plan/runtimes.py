@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bf16conv.model.graph import Model
 from bf16conv.model.signatures import standard_signature
 from bf16conv.normalise.fused import FUSED
+from bf16conv.numerics import Format
 from bf16conv.plan.legality import kernel_types
 from bf16conv.rulebook.targets import Target
 
@@ -15,12 +16,12 @@ class Stop(NamedTuple):
     target_helps: bool  # converting for this runtime would avoid it
 
 
-def what_stops(model: Model, opset_before: int, target: Target) -> Stop | None:
+def what_stops(model: Model, opset_before: int, target: Target, format: Format) -> Stop | None:
     """What the runtime lacks, or None if the model should load. A lack that no conversion mends comes first."""
-    return min(_stops(model, opset_before, target), key=lambda stop: stop.target_helps, default=None)
+    return min(_stops(model, opset_before, target, format), key=lambda stop: stop.target_helps, default=None)
 
 
-def _stops(model: Model, opset_before: int, target: Target) -> Iterator[Stop]:
+def _stops(model: Model, opset_before: int, target: Target, format: Format) -> Iterator[Stop]:
     if model.opset > target.max_opset:
         yield Stop(f"opset {model.opset}", opset_before <= target.max_opset)
     seen = set()
@@ -30,13 +31,13 @@ def _stops(model: Model, opset_before: int, target: Target) -> Iterator[Stop]:
             continue
         seen.add(key)
         signature = model.signature(node)
-        types = kernel_types(node, signature) if signature else {}
+        types = kernel_types(node, signature, format) if signature else {}
         since, wide = signature.since if signature else 1, dict.fromkeys(types, "float")
         if target.runs(node.kind, since, types):
             if node.kind in target.one_type and len({v.type for v in node.inputs if v and v.is_real}) > 1:
                 yield Stop(f"{node.op} of mixed types", True)
         elif target.runs(node.kind, since, wide):
-            yield Stop(f"bfloat16 {node.op}", True)
+            yield Stop(f"{format.name} {node.op}", True)
         elif (old := standard_signature(node.domain, node.op, opset_before)) and target.runs(
             node.kind, old.since, wide
         ):

@@ -2,7 +2,7 @@
 
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import matplotlib
@@ -10,7 +10,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from bf16conv.report.wording import Content
+from bf16conv.compare.blame import Culprit
+from bf16conv.compare.layers import Layer
+from bf16conv.report.content import TuningSummary
 
 _BF16, _FP32, _ALARM = "#d97706", "#2563eb", "#dc2626"
 
@@ -29,13 +31,13 @@ def _inline(svg: io.StringIO) -> str:
     return "<svg" + svg.getvalue().partition("<svg")[2]
 
 
-def depth(layers: list[Content], culprits: list[Content]) -> str:
+def depth(layers: Sequence[Layer], culprits: Sequence[Culprit]) -> str:
     """Error along the running order, over bands that mark each tensor's precision."""
-    real = [layer for layer in layers if "float" in layer["precision"]]
-    errors = [layer["rel_l2"] if 0 < layer["rel_l2"] < math.inf else math.nan for layer in real]
+    real = [layer for layer in layers if "float" in layer.precision]
+    errors = [layer.rel_l2 if 0 < layer.rel_l2 < math.inf else math.nan for layer in real]
     with _chart(svg := io.StringIO(), 10, 3) as axes:
         band = axes.get_xaxis_transform()
-        narrow = [layer["precision"] != "float32" for layer in real]
+        narrow = [layer.precision != "float32" for layer in real]
         edges = [position - 0.5 for position in range(len(real) + 1)]
         for wanted, colour, label in ((True, _BF16, "bfloat16"), (False, _FP32, "float32")):
             heights = [float(value == wanted) for value in narrow]
@@ -43,12 +45,12 @@ def depth(layers: list[Content], culprits: list[Content]) -> str:
         if not all(map(math.isnan, errors)):
             axes.plot(errors, color="#111827", linewidth=0.8, marker="." if len(real) < 100 else "")
             axes.set_yscale("log")
-        if broken := [i for i, layer in enumerate(real) if layer["rel_l2"] == math.inf]:
+        if broken := [i for i, layer in enumerate(real) if layer.rel_l2 == math.inf]:
             axes.plot(broken, [0.98] * len(broken), "x", color=_ALARM, transform=band, label="NaN, Inf or shape")
-        position = {layer["node"]: i for i, layer in enumerate(real)}
+        position = {layer.node: i for i, layer in enumerate(real)}
         labels: dict[int, list[str]] = {}
         for rank, culprit in enumerate(culprits[:5], 1):
-            if (x := position.get(culprit["node"])) is not None:
+            if (x := position.get(culprit.node)) is not None:
                 axes.axvline(x, color=_ALARM, linewidth=0.6, linestyle=":")
                 labels.setdefault(next((at for at in labels if abs(at - x) < len(real) / 40), x), []).append(str(rank))
         for x, ranks in labels.items():  # neighbours share a label, or they would overlap
@@ -71,19 +73,19 @@ def histogram(counts: dict[int, int]) -> str:
     return _inline(svg)
 
 
-def curve(tuning: Content) -> str:
-    points = [point for point in tuning["curve"] if math.isfinite(point["error"])]
+def curve(tuning: TuningSummary) -> str:
+    points = [point for point in tuning.curve if math.isfinite(point.error)]
     with _chart(svg := io.StringIO(), 6, 2.8) as axes:
         axes.plot(
-            [p["bf16_share"] for p in points],
-            [p["error"] for p in points],
+            [p.share for p in points],
+            [p.error for p in points],
             "o-",
             color=_BF16,
             label="plans that were run",
         )
-        if tuning["tolerance"] is not None:
-            axes.axhline(tuning["tolerance"], color=_FP32, linestyle="--", linewidth=1, label="tolerance")
+        if tuning.tolerance is not None:
+            axes.axhline(tuning.tolerance, color=_FP32, linestyle="--", linewidth=1, label="tolerance")
         axes.xaxis.set_major_formatter(PercentFormatter(1))
-        axes.set(xlabel="share of the work in bfloat16", ylabel=tuning["metric"])
+        axes.set(xlabel="share of the work in bfloat16", ylabel=tuning.metric)
         axes.legend(frameon=False)
     return _inline(svg)

@@ -10,8 +10,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bf16conv.errors import printable
 from bf16conv.report import wording
-from bf16conv.report.wording import Content, number, percent, printable
+from bf16conv.report.content import Content, ConversionSummary, TuningSummary
+from bf16conv.report.wording import number, percent
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
 _ROWS = 8
@@ -51,99 +53,104 @@ def as_text(report: Content) -> str:
 
 
 def print_report(console: Console, report: Content) -> None:
-    verdict, conversion = report["verdict"], report["conversion"]
+    verdict, conversion = report.verdict, report.conversion
     headline = f"{verdict.upper()}{'ED' if verdict in {'pass', 'fail'} else ''}"
-    say(console, f"{headline} {wording.basis(report)}" if report["outputs"] else headline, f"bold {_COLOURS[verdict]}")
-    for finding in report["findings"][:_ROWS]:
+    say(
+        console,
+        f"{headline} {wording.basis(report.verification)}" if report.comparison.outputs else headline,
+        f"bold {_COLOURS[verdict]}",
+    )
+    for finding in report.findings[:_ROWS]:
         say(console, f"  {finding}", _COLOURS[verdict])
-    if report["outputs"]:
+    if report.comparison.outputs:
         _outputs(console, report)
-    if report["layers"]:
+    if report.comparison.layers:
         _blame(console, report)
-    if report["tuning"]:
-        _tuning(console, report["tuning"])
+    if report.tuning:
+        _tuning(console, report.tuning)
     if conversion:
-        _conversion(console, report)
+        _conversion(console, report, conversion)
 
 
 def _outputs(console: Console, report: Content) -> None:
-    outputs = report["outputs"]
+    outputs = list(report.comparison.outputs)
     if len(outputs) > 2 * _ROWS:
-        outputs = sorted(outputs, key=lambda output: -(output["rel_l2"] or 0))[:_ROWS]
+        outputs = sorted(outputs, key=lambda output: -(output.rel_l2 or 0))[:_ROWS]
     columns = {
-        "output": [o["name"] for o in outputs],
-        "rel L2": [percent(o["rel_l2"]) for o in outputs],
-        "SNR dB": [number(o["snr_db"]) for o in outputs],
-        "cosine": [number(o["cosine"], 6) for o in outputs],
-        "max abs": [number(o["max_abs"]) for o in outputs],
-        "mean abs": [number(o["mean_abs"]) for o in outputs],
-        "top-1": [percent(o["top1"]) for o in outputs],
-        "top-5": [percent(o["top5"]) for o in outputs],
+        "output": [o.name for o in outputs],
+        "rel L2": [percent(o.rel_l2) for o in outputs],
+        "SNR dB": [number(o.snr_db) for o in outputs],
+        "cosine": [number(o.cosine, 6) for o in outputs],
+        "max abs": [number(o.max_abs) for o in outputs],
+        "mean abs": [number(o.mean_abs) for o in outputs],
+        "top-1": [percent(o.top1) for o in outputs],
+        "top-5": [percent(o.top5) for o in outputs],
         "also": [wording.oddities(o) or "-" for o in outputs],
     }
     shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"} or title == "output"}
     say(console)
     print_table(console, list(shown), zip(*shown.values(), strict=True))
-    if hidden := len(report["outputs"]) - len(outputs):
+    if hidden := len(report.comparison.outputs) - len(outputs):
         say(console, f"and {hidden} outputs with smaller errors")
-    worst = max(outputs, key=lambda output: output["worst_rel_l2"] or 0)
-    if report["batches"] > 1 and worst["worst_rel_l2"]:
-        say(console, f"Worst batch: {worst['worst_batch']}, at {percent(worst['worst_rel_l2'])}")
-    if passing := wording.passing(report):
+    worst = max(outputs, key=lambda output: output.worst_rel_l2 or 0)
+    if report.comparison.batches > 1 and worst.worst_rel_l2:
+        say(console, f"Worst batch: {worst.worst_batch}, at {percent(worst.worst_rel_l2)}")
+    if passing := wording.passing(report.verification):
         say(console, passing)
-    if report["conversion"] and not report["tuning"] and report["verdict"] != "pass":
+    if report.conversion and not report.tuning and report.verdict != "pass":
         say(console, "To keep the nodes to blame in float32, convert with --tune --data PATH --tolerance X")
 
 
 def _blame(console: Console, report: Content) -> None:
     say(console)
-    if report["first_non_finite"]:
-        say(console, f"First new NaN or Inf: {report['first_non_finite']}", "red")
+    if report.comparison.first_non_finite:
+        say(console, f"First new NaN or Inf: {report.comparison.first_non_finite}", "red")
     say(
         console,
-        f"{len(report['layers']):,} tensors compared. Culprits, with the error each makes alone on the worst batch:",
+        f"{len(report.comparison.layers):,} tensors compared. Culprits, each with its error alone on the worst batch:",
         "bold",
     )
-    for culprit in report["culprits"][:5]:
-        say(console, f"{percent(culprit['effect']):>8}  {culprit['node']} ({culprit['op']})")
-        say(console, f"{'':10}{culprit['cause']}: {culprit['detail']}")
-        say(console, f"{'':10}{' '.join(wording.flags(culprit))}  (leaves {percent(culprit['rel_l2_after'])})", "dim")
-    if not report["culprits"]:
+    for culprit in report.comparison.culprits[:5]:
+        say(console, f"{percent(culprit.effect):>8}  {culprit.node} ({culprit.op})")
+        say(console, f"{'':10}{culprit.cause}: {culprit.detail}")
+        say(console, f"{'':10}{' '.join(wording.flags(culprit))}  (leaves {percent(culprit.rel_l2_after)})", "dim")
+    if not report.comparison.culprits:
         say(console, "  none: no rounding at a paired node reaches an output")
 
 
-def _tuning(console: Console, tuning: Content) -> None:
+def _tuning(console: Console, tuning: TuningSummary) -> None:
     say(console)
     for line in wording.tuning_lines(tuning):
         say(console, line)
-    if moved := tuning["moved"]:
-        rows = [(percent(m["effect"]), percent(m["share"]), m["what"]) for m in moved[:5]]
+    if moved := tuning.moved:
+        rows = [(percent(m.effect), percent(m.share), m.what) for m in moved[:5]]
         print_table(
             console, ["error alone", "of the work", f"moved to float32 ({min(len(moved), 5)} of {len(moved)})"], rows
         )
-    if len(curve := tuning["curve"]) > 1:
-        shown = curve if len(curve) <= _ROWS else [curve[(len(curve) - 1) * i // (_ROWS - 1)] for i in range(_ROWS)]
-        header = ["bfloat16 share", *(percent(point["bf16_share"]) for point in shown)]
-        print_table(console, header, [[tuning["metric"], *(number(point["error"]) for point in shown)]])
+    if len(curve := tuning.curve) > 1:
+        shown = (
+            curve if len(curve) <= _ROWS else tuple(curve[(len(curve) - 1) * i // (_ROWS - 1)] for i in range(_ROWS))
+        )
+        header = ["bfloat16 share", *(percent(point.share) for point in shown)]
+        print_table(console, header, [[tuning.metric, *(number(point.error) for point in shown)]])
 
 
-def _conversion(console: Console, report: Content) -> None:
-    conversion = report["conversion"]
+def _conversion(console: Console, report: Content, conversion: ConversionSummary) -> None:
     say(console)
-    if "size_after" in conversion:
+    if conversion.sizes:
         say(
             console,
-            f"Wrote {report['bf16']}{', although it failed the check' if report['verdict'] == 'fail' else ''}",
+            f"Wrote {report.verification.converted}" + ", although it failed the check" * (report.verdict == "fail"),
             "bold",
         )
     for title, line in wording.conversion_lines(conversion):
         say(console, f"  {title:12} {line}")
-    groups = wording.by_reason(conversion["float32"])
-    for index, (reason, nodes) in enumerate(groups[:_ROWS]):
-        say(console, f"  {'' if index else 'Kept float32':12} {len(nodes)} x {reason}")
+    groups = wording.by_reason(conversion.float32)
+    for index, (reason, count) in enumerate(groups[:_ROWS]):
+        say(console, f"  {'' if index else 'Kept float32':12} {count} x {reason}")
     if groups[_ROWS:]:
         say(console, f"  {'':12} and {len(groups) - _ROWS} more reasons; see `bf16conv explain`")
-    for note in conversion["notes"]:
+    for note in conversion.notes:
         say(console, note, "yellow")
     for line in wording.runtime_lines(conversion):
         say(console, line)

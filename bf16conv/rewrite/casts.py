@@ -6,24 +6,23 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from bf16conv.model.graph import BF16, FLOAT, INSERTED, Graph, Model, Names, Node, Value, present
+from bf16conv.model.graph import FLOAT, INSERTED, Graph, Model, Names, Node, Value, present
 from bf16conv.model.ports import Use
 from bf16conv.model.weights import Weight
-from bf16conv.numerics import SATURATION, narrow
-from bf16conv.plan.plan import Layout
+from bf16conv.plan.plan import TypeAssignment
 
 _MARK = onnx.NodeProto(doc_string=INSERTED)
-_SUFFIX = {True: "bf16", False: "fp32"}
 
 
-def rewrite(model: Model, layout: Layout) -> Model:
+def rewrite(model: Model, types: TypeAssignment) -> Model:
     """A new model. `model` stays as it is, and the two share their weights' storage."""
-    return replace(model, graph=_Rewriter(model, layout).convert(model.graph), opsets=dict(model.opsets))
+    graph = _Rewriter(model, types).convert(model.graph)
+    return replace(model, graph=graph, opsets=dict(model.opsets), path=None, made_from=tuple(model.files()))
 
 
 class _Rewriter:
-    def __init__(self, model: Model, layout: Layout) -> None:
-        self._model, self._layout = model, layout
+    def __init__(self, model: Model, types: TypeAssignment) -> None:
+        self._model, self._types, self._format = model, types, types.format
         self._tensor_names = Names(value.name for value in model.values())
         self._ids = Names(node.id for node in model.graph.walk())
         self._made: dict[Value, Value] = {}  # as its producer makes it
@@ -45,76 +44,69 @@ class _Rewriter:
                 output.info = value.info
                 if old is self._model.graph and made.name == value.name:  # the interface keeps the name
                     output.name, made.info = value.name, None
-                    made.name = self._tensor_names.fresh(f"{value.name}_{_SUFFIX[made.type == BF16]}")
+                    made.name = self._tensor_names.fresh(self._suffixed(value, narrow=made.format is self._format))
             graph.outputs.append(output)
         if self._bypassed and old is self._model.graph:
             self._drop_bypassed_casts(graph)
         return graph
 
     def _retyped(self, value: Value) -> Value:
-        if value not in self._layout.values:
+        if value not in self._types.values:
             return Value(value.name, value.type, value.info, value.weight, value.sparse, value.overridable)
-        return Value(value.name, BF16, value.info, value.weight and value.weight.to_bfloat16())
+        return Value(value.name, self._format.tensor_type, value.info, value.weight and value.weight.to(self._format))
 
     def _node(self, old: Node) -> Node:
         inputs = [value and self._read(value, (old, index)) for index, value in enumerate(old.inputs[: _reads(old)])]
         outputs = [value and self._made[value] for value in old.outputs]
         bodies = {name: self.convert(body) for name, body in old.bodies.items()}
-        node = Node(
-            old.id,
-            old.op,
-            old.domain,
-            old.version,
-            inputs,
-            outputs,
-            dict(old.attributes),
-            bodies,
-            old.origins,
-            old.source,
-        )
-        narrowed = old.output(0) in self._layout.values
+        node = old.rewired(inputs, outputs, bodies)
+        narrowed = old.output(0) in self._types.values
         if old.kind == "CastLike" and (like := old.inputs[1]):
-            if like.type != FLOAT or (like in self._layout.values) == narrowed:
+            if like.type != FLOAT or (like in self._types.values) == narrowed:
                 node.inputs.append(self._made[like])
             else:  # casting a tensor only to name its type would be waste
                 node.op = "Cast"
                 node.set("to", TensorProto.FLOAT)
         if narrowed and node.kind == "Cast":
-            node.set("to", TensorProto.BFLOAT16)
+            node.set("to", self._format.onnx_type)
         elif narrowed and node.kind == "ConstantOfShape":
             fill = Weight(node.get("value")).array() if "value" in node.attributes else np.zeros(1, np.float32)
-            node.set("value", numpy_helper.from_array(narrow(fill)))
+            node.set("value", numpy_helper.from_array(self._format.narrow(fill)))
         return node
 
     def _read(self, value: Value, use: Use) -> Value:
-        wanted = use in self._layout.uses
-        if wanted == (value in self._layout.values):
+        wanted = use in self._types.uses
+        if wanted == (value in self._types.values):
             return self._made[value]
         cast = value.producer if value.producer and value.producer.kind == "Cast" else None
-        if cast and (before := cast.inputs[0]) and before.type == BF16 and isinstance(use[0], Node):
+        if cast and (before := cast.inputs[0]) and before.format is self._format and isinstance(use[0], Node):
+            # The model widens this value itself, and narrowing it again would give back what it had.
             self._bypassed.add(self._made[value])
             return self._made[before]
         if value not in self._other:
             self._other[value] = self._in_other_precision(value, wanted)
         return self._other[value]
 
-    def _in_other_precision(self, value: Value, bf16: bool) -> Value:
+    def _in_other_precision(self, value: Value, narrow: bool) -> Value:
         """Made in the value's own scope, so that a loop casts an outer tensor once."""
         graph, made = self._home[value], self._made[value]
-        name = f"{value.name}_{_SUFFIX[bf16]}"
-        if value in self._layout.copied and value.weight:
-            return self._add(graph, "Constant", [], name, BF16, value.weight.to_bfloat16())
-        if value in self._layout.clamped:
+        name = self._suffixed(value, narrow=narrow)
+        if value in self._types.copied and value.weight:
+            return self._add(graph, "Constant", [], name, self._format.tensor_type, value.weight.to(self._format))
+        if value in self._types.clamped:
             made = self._clamp(graph, made)
-        result = self._add(graph, "Cast", [made], name, BF16 if bf16 else FLOAT)
-        graph.nodes[-1].set("to", TensorProto.BFLOAT16 if bf16 else TensorProto.FLOAT)
+        result = self._add(graph, "Cast", [made], name, self._format.tensor_type if narrow else FLOAT)
+        graph.nodes[-1].set("to", self._format.onnx_type if narrow else TensorProto.FLOAT)
         return result
+
+    def _suffixed(self, value: Value, *, narrow: bool) -> str:
+        return f"{value.name}_{self._format.suffix if narrow else 'fp32'}"
 
     def _clamp(self, graph: Graph, value: Value) -> Value:
         """Saturate at run time. Infinities stay, since a model may test for the NaN that they make."""
         low, high = (
             self._add(graph, "Constant", [], f"{value.name}_{side}", FLOAT, Weight.of(np.array(bound, np.float32)))
-            for side, bound in (("low", -SATURATION), ("high", SATURATION))
+            for side, bound in (("low", -self._format.saturation), ("high", self._format.saturation))
         )
         clipped = self._add(graph, "Clip", [value, low, high], f"{value.name}_clipped", FLOAT)
         infinite = self._add(graph, "IsInf", [value], f"{value.name}_infinite", "tensor(bool)")

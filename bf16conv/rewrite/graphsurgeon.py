@@ -1,8 +1,19 @@
-"""Takes a model from onnx-graphsurgeon."""
+"""Exchanges models with onnx-graphsurgeon."""
+
+from typing import Any
 
 import onnx
 
 from bf16conv.errors import Error, brief
+
+
+def imported(proto: onnx.ModelProto) -> Any:
+    import onnx_graphsurgeon
+
+    try:
+        return onnx_graphsurgeon.import_onnx(proto)
+    except Exception as error:  # on optional and map types it raises whatever comes
+        raise Error(f"graphsurgeon cannot import this model: {brief(error)}") from error
 
 
 def exported(graph: object) -> onnx.ModelProto:
@@ -10,7 +21,9 @@ def exported(graph: object) -> onnx.ModelProto:
     import onnx_graphsurgeon
 
     if not isinstance(graph, onnx_graphsurgeon.Graph):
-        raise Error(f"a model is a path, an onnx.ModelProto or a graphsurgeon Graph, not {type(graph).__name__}")
+        raise Error(
+            f"a model must be a path, a ModelProto, a graphsurgeon Graph or a Conversion, not {type(graph).__name__}"
+        )
     try:
         proto: onnx.ModelProto = onnx_graphsurgeon.export_onnx(graph)
     except onnx_graphsurgeon.OnnxGraphSurgeonException as error:

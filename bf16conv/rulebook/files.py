@@ -11,10 +11,10 @@ from typing import Any
 
 from bf16conv.errors import Error, suggest
 from bf16conv.files import StrPath
+from bf16conv.rulebook.choices import PRESETS, SPECS
 from bf16conv.rulebook.rules import IDIOMS, Globs, OpDeclaration, PlacedRule, Rule, RuleFile
 from bf16conv.rulebook.tables import (
     DATA,
-    FLAG,
     FORMAT_VERSION,
     NAMES,
     NUMBER,
@@ -27,21 +27,13 @@ from bf16conv.rulebook.tables import (
 )
 from bf16conv.rulebook.targets import TARGETS
 
-PRESETS = ("balanced", "all", "weights")
 RuleSource = StrPath | Rule
 
 _FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE}
 _RULE = {"op": NAMES, "idiom": NAMES, "domain": TEXT, "node": NAMES, "attribute": TABLE, "class": TEXT, "reason": TEXT}
 _OP = {"domain": TEXT, "name": NAMES, "inputs": TEXTS, "outputs": TEXTS, "types": TABLE}
-_OPTIONS = {
-    "preset": TEXT,
-    "target": TEXT,
-    "keep_fp32": TEXTS,
-    "force_bf16": TEXTS,
-    "bf16_io": FLAG,
-    "expand_rnn": FLAG,
-}
-_TYPES = (
+_OPTIONS = {name: spec.kind for name, spec in SPECS.items()}
+TYPES = (
     *("float", "bfloat16", "float16", "double", "bool", "string", "float8e4m3fn", "float8e5m2"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
 )
@@ -62,9 +54,9 @@ def preset_rules(name: str) -> list[PlacedRule]:
 def read_rules(sources: RuleSource | Iterable[RuleSource]) -> RuleFile:
     """The user's files and Rule objects, layered in order."""
     layered = RuleFile()
-    for source in [sources] if isinstance(sources, str | os.PathLike | Rule) else sources:
+    for number, source in enumerate([sources] if isinstance(sources, str | os.PathLike | Rule) else sources, 1):
         if isinstance(source, Rule):
-            layered.rules.append(PlacedRule(source, "the rules argument"))
+            layered.rules.append(PlacedRule(source, "the rules argument", number))
         elif isinstance(source, str | os.PathLike):
             layered.extend(_read(Path(source), os.fspath(source)))
         else:
@@ -137,7 +129,7 @@ def _read(path: Path, label: str) -> RuleFile:
             raise Error(f"is not valid TOML: {error}") from error
         check_version(table)
         check_table(table, _FILE)
-        content = RuleFile()
+        content = RuleFile(files=[path])
         with _inside("options"):
             content.options = check_table(table.get("options", {}), _OPTIONS)
         if content.options.get("target", "onnx") not in TARGETS and (path.parent / content.options["target"]).is_file():
@@ -147,7 +139,7 @@ def _read(path: Path, label: str) -> RuleFile:
                 fields = dict(check_table(entry, _RULE, required=["class"]))
                 if empty := [key for key in ("op", "idiom", "node") if key in fields and not fields[key]]:
                     raise Error(f"{empty[0]!r} is empty")
-                content.rules.append(PlacedRule(Rule(class_=fields.pop("class"), **fields), label))
+                content.rules.append(PlacedRule(Rule(class_=fields.pop("class"), **fields), label, number))
         for number, entry in enumerate(table.get("op", []), 1):
             with _inside(f"op {number}"):
                 content.ops += _declarations(check_table(entry, _OP, required=_OP))
@@ -157,8 +149,8 @@ def _read(path: Path, label: str) -> RuleFile:
 def _declarations(entry: dict[str, Any]) -> list[OpDeclaration]:
     types = check_table(entry["types"], dict.fromkeys(entry["types"], TEXTS))
     for name in (name for names in types.values() for name in names):
-        if name not in _TYPES:
-            raise Error(f"unknown type {name!r}.{suggest(name, _TYPES)}")
+        if name not in TYPES:
+            raise Error(f"unknown type {name!r}.{suggest(name, TYPES)}")
     for parameter in (*entry["inputs"], *entry["outputs"]):
         if not types.get(parameter):
             raise Error(f"the type parameter {parameter!r} is not in 'types'")

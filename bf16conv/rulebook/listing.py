@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from bf16conv.errors import Error, suggest
 from bf16conv.rulebook.files import RuleSource, built_in, check_spelling, known_ops, preset_rules, read_rules
-from bf16conv.rulebook.rules import IDIOMS, Globs, PlacedRule
+from bf16conv.rulebook.rules import IDIOMS, PlacedRule
 
 
 def rules_in_force(preset: str | None, sources: Iterable[RuleSource], op: str | None) -> list[PlacedRule]:
@@ -23,9 +23,4 @@ def rules_in_force(preset: str | None, sources: Iterable[RuleSource], op: str | 
 
 
 def row(placed: PlacedRule) -> tuple[str, str, str, str]:
-    rule = placed.rule
-    lists = {"op": rule.op, "idiom": rule.idiom, "node": rule.node}
-    parts = [f"{key}: {', '.join(Globs(names).patterns)}" for key, names in lists.items() if names]
-    parts += [f"domain: {rule.domain!r}"] if rule.domain is not None else []
-    parts += [f"{name} = {value!r}" for name, value in rule.attribute.items()]
-    return rule.class_, placed.source, placed.reason, "; ".join(parts)
+    return placed.rule.class_, placed.source, placed.reason, placed.matchers

@@ -2,9 +2,10 @@
 
 import fnmatch
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Literal
 
 from bf16conv.errors import Error, suggest
@@ -50,6 +51,10 @@ class Globs:
         wild = [fnmatch.translate(pattern) for pattern in self.patterns if re.search(r"[*?[]", pattern)]
         self._wild = re.compile("|".join(wild)) if wild else None
 
+    @property
+    def is_wild(self) -> bool:
+        return self._wild is not None
+
     def match(self, names: Iterable[str]) -> bool:
         return any(name in self._literal or (self._wild and self._wild.match(name)) for name in names)
 
@@ -71,16 +76,30 @@ class Rule:
         if self.class_ not in CLASSES:
             hint = suggest(str(self.class_), CLASSES) or f" Use one of {', '.join(CLASSES)}."
             raise Error(f"unknown class {self.class_!r}.{hint}")
+        for name in ("op", "idiom", "node"):
+            given = getattr(self, name)
+            if not isinstance(given, Collection) or not all(isinstance(entry, str) for entry in given):
+                raise Error(f"{name} must be a string or a list of strings, not {given!r}")
+        kinds: dict[str, Any] = {
+            "reason": str | None,
+            "domain": str | None,
+            "attribute": Mapping,
+            "when": Callable | None,
+        }
+        for name, kind in kinds.items():
+            if not isinstance(getattr(self, name), kind):
+                raise Error(f"{name} cannot be {getattr(self, name)!r}")
         if not (self.op or self.idiom or self.node or self.attribute or self.when) and self.domain is None:
             raise Error('a rule needs a matcher: op, idiom, domain, node or attribute. op = "*" matches every node')
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PlacedRule:
     """A rule, ready to match, with where it came from."""
 
     rule: Rule
     source: str
+    number: int = 1  # within its source
 
     @cached_property
     def ops(self) -> Globs:
@@ -97,6 +116,20 @@ class PlacedRule:
     @property
     def reason(self) -> str:
         return self.rule.reason or f"a rule in {self.source}"
+
+    @property
+    def place(self) -> str:
+        return f"rule {self.number} of {self.source}"
+
+    @property
+    def matchers(self) -> str:
+        """Its conditions, in words."""
+        rule = self.rule
+        lists = {"op": self.ops, "idiom": self.idioms, "node": self.nodes}
+        parts = [f"{key}: {', '.join(globs.patterns)}" for key, globs in lists.items() if globs.patterns]
+        parts += [f"domain: {rule.domain!r}"] if rule.domain is not None else []
+        parts += [f"{name} = {value!r}" for name, value in rule.attribute.items()]
+        return "; ".join([*parts, "a predicate"] if rule.when else parts)
 
     def matches_kind(self, op: str, domain: str, idioms: Sequence[str]) -> bool:
         """Whether the matchers that need no particular node agree."""
@@ -126,8 +159,10 @@ class RuleFile:
     rules: list[PlacedRule] = field(default_factory=list)
     ops: list[OpDeclaration] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    files: list[Path] = field(default_factory=list)
 
     def extend(self, other: "RuleFile") -> None:
         self.rules += other.rules
         self.ops += other.ops
+        self.files += other.files
         self.options |= other.options

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -39,9 +39,10 @@ class Target:
     weights_only: bool = False
     one_type: frozenset[str] = field(default_factory=frozenset)  # ops whose float operands must all agree
     fallback: "Target | None" = None  # where a node with no kernel runs instead
+    warnings: tuple[str, ...] = ()  # about entries that can never match
 
     def has_kernel(self, kind: str, since: int, types: Mapping[str, str]) -> bool:
-        """`types` gives "float" or "bfloat16" for the type parameters that hold either."""
+        """`types` gives "float" or a format's name for each type parameter that holds one."""
         if self.kernels is None:
             return True
         for kernel in self.kernels.get(kind, ()):
@@ -73,7 +74,10 @@ def load_target(source: StrPath) -> Target:
         raise Error(f"{name}: is not valid JSON: {error}") from error
     except Error as error:
         raise Error(f"{name}: {error}") from error
-    return _target(table)
+    from bf16conv.rulebook.target_lint import dead_entries
+
+    doubts = dead_entries(table, [_built_in(runtime).kernels or {} for runtime in RUNTIMES])
+    return replace(_target(table), warnings=tuple(f"Warning: {name}: {doubt}" for doubt in doubts))
 
 
 @cache

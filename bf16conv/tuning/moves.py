@@ -18,7 +18,7 @@ _CAST_CHARGE = 4  # multiply-adds that one element through a Cast counts as
 class Move:
     nodes: list[Node]
     suspect: Suspect
-    work: int  # multiply-adds that leave bfloat16
+    work: int  # multiply-adds that leave 16 bits
     weights: int  # elements stored wide again
     cast_elements: int
 
@@ -40,7 +40,7 @@ class Move:
 
 def find_moves(planner: Planner, roundings: dict[Node, Rounding], survey: Survey) -> list[Move]:
     """In running order. A forced node is no move, since no rule overrides `--force-bf16`."""
-    painted = {step.node: planner.classes[step] for step in planner.painting.bf16}
+    painted = {vertex.node: planner.classes[vertex] for vertex in planner.painting.narrow}
     heavy: dict[Node, Move] = {}
     light = []
     for node, local in survey.errors.items():
@@ -63,7 +63,7 @@ def find_moves(planner: Planner, roundings: dict[Node, Rounding], survey: Survey
         overrides, prior = {}, 0.0
         for node in region:
             rounding, local = roundings[node], survey.errors[node]
-            reading = [step.node for value in present(node.outputs) for step in readers[value]]
+            reading = [vertex.node for value in present(node.outputs) for vertex in readers[value]]
             rounded_anyway = node.kind in MOVERS or (reading and all(reader in heavy for reader in reading))
             if sites := rounding.weights | rounding.inputs | (Sites() if rounded_anyway else rounding.outputs):
                 overrides[node], prior = rounding.override(sites), math.hypot(prior, local.own, local.amplified)

@@ -73,7 +73,7 @@ class Objective:
             for name, limit in gated.items()
         }
 
-    def of_outputs(self, outputs: list[OutputError]) -> Result:
+    def of_outputs(self, outputs: Sequence[OutputError]) -> Result:
         excess, worst = self.gate.excess(outputs) if outputs else math.inf, self.gate.worst(outputs)
         if outputs and worst is None:
             raise Error(f"{self.gate.metric} cannot be measured on any output of {self.original.model.label}")

@@ -62,15 +62,15 @@ class Search:
     def run(self, searched: Sequence[Batch], unseen: Sequence[Batch], prober: Callable[[], Prober]) -> None:
         """Whenever it is stopped, `best` holds what it has found."""
         self._searched, self._unseen = searched, unseen
-        self._passes(())
+        self.passes(())
         light = [move for move in self.moves if move.is_light]
-        enough = 0 < len(light) < len(self.moves) and self._passes(light)  # then no heavy op need move
+        enough = 0 < len(light) < len(self.moves) and self.passes(light)  # then no heavy op need move
         probe = prober()
         self._shorten(light if enough else self.moves, probe, _LIGHT_PROBES if enough else _PROBES)
         if self._holds_on_unseen():
             return
         self.held_out_used = True
-        if enough and self._passes(light):
+        if enough and self.passes(light):
             self._bisect()
         else:
             self._shorten(self.moves, probe if enough else None, _PROBES)
@@ -86,7 +86,7 @@ class Search:
             self._order.remove(last)
             if not self._bisect():
                 harmless = min(pieces, key=lambda move: move.suspect.effect)
-                self._passes([move for move in moves if move is not harmless])
+                self.passes([move for move in moves if move is not harmless])
         else:
             self._bisect()
         self._give_back()
@@ -95,7 +95,7 @@ class Search:
         failing, passing = -1, len(self._order) + 1
         while passing - failing > 1:
             middle = (failing + passing) // 2
-            failing, passing = (failing, middle) if self._passes(self._order[:middle]) else (middle, passing)
+            failing, passing = (failing, middle) if self.passes(self._order[:middle]) else (middle, passing)
         return passing <= len(self._order)
 
     def _give_back(self) -> None:
@@ -114,7 +114,7 @@ class Search:
                     room -= 2 * needs
             if not returned:
                 return
-            if not self._passes(best.moves.difference(returned)):
+            if not self.passes(best.moves.difference(returned)):
                 tried.update(returned[: max(len(returned) // 2, 1)])
 
     def _holds_on_unseen(self) -> bool:
@@ -126,7 +126,7 @@ class Search:
             self.held_out[moves] = self._objective.measure(self._build(moves), self._unseen)
         return self.held_out[moves]
 
-    def _passes(self, moves: Collection[Move]) -> bool:
+    def passes(self, moves: Collection[Move]) -> bool:
         key = frozenset(moves)
         if key not in self.trials:
             self._deadline.check()

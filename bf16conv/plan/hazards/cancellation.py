@@ -1,38 +1,40 @@
-"""Differences of nearly equal numbers, which leave only the bits that bfloat16 drops."""
+"""Differences of nearly equal numbers, which leave only the bits that rounding drops."""
 
 from collections.abc import Iterator
 
+from bf16conv.model.casts import made_by, source
+from bf16conv.model.constants import filled_with, scalar
 from bf16conv.model.graph import Node, Value
-from bf16conv.model.ops import MOVERS, TENSORFLOW
-from bf16conv.plan.flow import filled_with, made_by, scalar, source
-from bf16conv.plan.hazards.findings import Back, Hazards, at
+from bf16conv.model.ops import MOVERS, TENSORFLOW, Reach
+from bf16conv.plan.hazards.record import Hazards
 from bf16conv.plan.idioms import squared
+from bf16conv.plan.reason import Reason
 
 _AVERAGES = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "AveragePool", "GlobalAveragePool", f"{TENSORFLOW}Sum")
 _PRODUCTS = ("Mul", "Pow", f"{TENSORFLOW}Square")
 _SCALINGS = ("Add", "Sub", "Mul", "Div", "Max", "Min")
 _CHOICES = ("Where", "Concat")
 _PLAIN = (*sorted(MOVERS.difference(_CHOICES)), "Clip", "Neg", "Relu", "Abs")
-_REACH = 6  # nodes that a search looks back over
+_LOOK_BACK = 6  # nodes that a search looks back over
 
 
 def find(hazards: Hazards) -> None:
-    for step in hazards.flow.steps:
-        node = step.node
+    for vertex in hazards.flow.vertices:
+        node = vertex.node
         if node in hazards.idioms.statistics:
             name, root = hazards.idioms.statistics[node]
-            hazards.pin(step, f"statistics of the {name} at {root.id}")
-        elif step.kind in {"Add", "Sub"} and (_is_variance(node) or _is_exp_minus_one(node)):
-            hazards.pin(step, reason := f"cancellation in {at(node)}")
-            hazards.keep_exact(step.inputs, reason, Back.TO_HEAVY)
-        elif step.kind == "Log1p" or (
-            step.kind in {"Log", "Reciprocal", "Sqrt", "Div"} and _near_one(step.inputs[-1], step.kind == "Log")
+            hazards.pin(vertex, Reason(f"statistics of the {name}", node=root.id))
+        elif vertex.kind in {"Add", "Sub"} and (_is_variance(node) or _is_exp_minus_one(node)):
+            hazards.pin(vertex, reason := Reason.at("cancellation in", node))
+            hazards.keep_exact(vertex.inputs, reason, Reach.TO_HEAVY)
+        elif vertex.kind == "Log1p" or (
+            vertex.kind in {"Log", "Reciprocal", "Sqrt", "Div"} and _near_one(vertex.inputs[-1], vertex.kind == "Log")
         ):
-            hazards.pin(step, reason := f"cancellation before {at(node)}")
-            hazards.keep_exact(step.inputs[-1:], reason, Back.TO_HEAVY)
-        elif step.kind == "Sub" and (centre := _own_mean(node)):
-            for member in (step, hazards.flow.maker[centre]):
-                hazards.pin(member, f"cancellation in {at(node)}")
+            hazards.pin(vertex, reason := Reason.at("cancellation before", node))
+            hazards.keep_exact(vertex.inputs[-1:], reason, Reach.TO_HEAVY)
+        elif vertex.kind == "Sub" and (centre := _own_mean(node)):
+            for member in (vertex, hazards.flow.maker[centre]):
+                hazards.pin(member, Reason.at("cancellation in", node))
 
 
 def _subtractions(node: Node) -> Iterator[list[Value | None]]:
@@ -71,7 +73,7 @@ def _variable(node: Node) -> Value | None:
 
 
 def _behind_scaling(value: Value | None, *kinds: str) -> Node | None:
-    for _ in range(_REACH):
+    for _ in range(_LOOK_BACK):
         node = made_by(value, *kinds, *_PLAIN, *_SCALINGS)
         if node and node.kind == "Div" and made_by(node.inputs[0], *_AVERAGES):  # by a count that only a run tells
             value = node.inputs[0]
@@ -98,7 +100,7 @@ def _is_energy(value: Value | None) -> bool:
     return bool(total and (total.op == "ReduceSumSquare" or squared(made_by(total.inputs[0], *_PRODUCTS))))
 
 
-def _near_one(value: Value | None, logarithm: bool, reach: int = _REACH) -> bool:
+def _near_one(value: Value | None, logarithm: bool, reach: int = _LOOK_BACK) -> bool:
     """1 - p; under a logarithm also 1 + x, whose result is about x."""
     node = made_by(value, *_PLAIN, *_SCALINGS, *_CHOICES)
     if node is None or not reach:

@@ -2,10 +2,13 @@
 
 import numpy as np
 
-from bf16conv.model.graph import Value, present
+from bf16conv.model.casts import source
+from bf16conv.model.constants import rearranged
+from bf16conv.model.graph import FLOAT, Value, present
 from bf16conv.model.ops import CASTS, HEAVY, MOVERS, SHAPE_READERS
-from bf16conv.plan.flow import Flow, Step, reach, rearranged, source
-from bf16conv.plan.hazards.findings import Hazards, at
+from bf16conv.plan.flow import Flow, Vertex, reach
+from bf16conv.plan.hazards.record import Hazards
+from bf16conv.plan.reason import Reason
 
 _COUNTING = {"Shape", "Size", "Range", "NonZero", "Unique", "ArgMax", "ArgMin", "TopK", "CumSum", "ReduceSum"}
 _LINEAR = {"Add", "Sub", "Sum", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Abs"}
@@ -15,54 +18,56 @@ _LARGEST_GRID = 1 << 22
 def find(hazards: Hazards) -> None:
     flow = hazards.flow
     counted = _counted_integers(flow)
-    reasons: dict[Value, str] = {}
+    reasons: dict[Value, Reason] = {}
     examined: set[Value] = set()
-    for step in flow.steps:
-        if (step.kind == "Range" or (step.kind in CASTS and step.inputs[0] in counted)) and step.results():
-            hazards.pin(step, reason := f"count or position from {at(step.node)}")
-            reasons |= dict.fromkeys(step.results(), reason)
-        elif step.kind in {"Add", "Sub"}:
-            for value in step.operands():
+    for vertex in flow.vertices:
+        if (vertex.kind == "Range" or (vertex.kind in CASTS and vertex.inputs[0] in counted)) and vertex.results():
+            hazards.pin(vertex, reason := Reason.at("count or position from", vertex.node))
+            reasons |= dict.fromkeys(vertex.results(), reason)
+        elif vertex.kind in {"Add", "Sub"}:
+            for value in vertex.operands():
                 if (stored := rearranged(value)) and stored not in examined:
                     examined.add(stored)
                     if _is_grid(stored):
-                        reasons[stored] = f"grid coordinates in {at(step.node)}"
+                        reasons[stored] = Reason.at("grid coordinates in", vertex.node)
     pending = list(reasons)
     while pending:
         value = pending.pop()
         hazards.exact.add(value)
-        for step in flow.readers[value]:
-            multiplied = step.kind in HEAVY and not (step.kind == "Gemm" and step.node.input(2) is value)
-            if multiplied or value not in step.operands() or hazards.idioms.normalises(step.node):
+        for vertex in flow.readers[value]:
+            multiplied = vertex.kind in HEAVY and not (vertex.kind == "Gemm" and vertex.node.input(2) is value)
+            if multiplied or value not in vertex.operands() or hazards.idioms.normalises(vertex.node):
                 continue
-            hazards.pin(step, reasons[value])
-            if _stays_a_position(step, reasons):
-                fresh = [made for made in step.results() if made not in reasons]
+            hazards.pin(vertex, reasons[value])
+            if _stays_a_position(vertex, reasons):
+                fresh = [made for made in vertex.results() if made not in reasons]
                 reasons |= dict.fromkeys(fresh, reasons[value])
                 pending += fresh
 
 
-def _stays_a_position(step: Step, positions: dict[Value, str]) -> bool:
-    if step.kind in {"Mul", "Div"}:  # data times a count is data again, as in a mean
-        return all(v in positions or ((stored := source(v)) and stored.constant) for v in step.operands())
-    return step.kind in _LINEAR or step.kind in MOVERS or step.kind in CASTS
+def _stays_a_position(vertex: Vertex, positions: dict[Value, Reason]) -> bool:
+    if vertex.kind in {"Mul", "Div"}:  # data times a count is data again, as in a mean
+        return all(v in positions or ((stored := source(v)) and stored.constant) for v in vertex.operands())
+    return vertex.kind in _LINEAR or vertex.kind in MOVERS or vertex.kind in CASTS
 
 
 def _counted_integers(flow: Flow) -> dict[Value, None]:
-    def integers(step: Step) -> list[Value]:
-        return [value for value in present(step.outputs) if "int" in (value.type or "")]
+    def integers(vertex: Vertex) -> list[Value]:
+        return [value for value in present(vertex.outputs) if "int" in (value.type or "")]
 
-    def carries(step: Step, value: Value) -> bool:
+    def carries(vertex: Vertex, value: Value) -> bool:
         """As data, not as the indices or the shape that other data is given."""
-        if step.kind in MOVERS - {"Concat", "Where", "Identity"} or step.kind in CASTS:
-            return value is step.inputs[0]
-        if step.kind.startswith("Scatter"):
-            return value is not step.inputs[1]
-        return step.kind not in SHAPE_READERS and step.kind != "ConstantOfShape"
+        if vertex.kind in MOVERS - {"Concat", "Where", "Identity"} or vertex.kind in CASTS:
+            return value is vertex.inputs[0]
+        if vertex.kind.startswith("Scatter"):
+            return value is not vertex.inputs[1]
+        return vertex.kind not in SHAPE_READERS and vertex.kind != "ConstantOfShape"
 
-    start = [value for step in flow.steps if step.kind in _COUNTING for value in integers(step)]
+    start = [value for vertex in flow.vertices if vertex.kind in _COUNTING for value in integers(vertex)]
     start += [node.bodies["body"].inputs[0] for node in flow.model.graph.walk() if node.kind == "Loop"]
-    return reach(start, lambda v: (made for step in flow.readers[v] if carries(step, v) for made in integers(step)))
+    return reach(
+        start, lambda v: (made for vertex in flow.readers[v] if carries(vertex, v) for made in integers(vertex))
+    )
 
 
 def _is_grid(value: Value) -> bool:
@@ -71,7 +76,7 @@ def _is_grid(value: Value) -> bool:
     They are whole or half numbers, or a quarter of them are past 256. No learned bias does either.
     """
     weight = value.constant
-    if not weight or not 8 <= weight.size <= _LARGEST_GRID or value.type not in {"tensor(float)", "tensor(bfloat16)"}:
+    if not weight or not 8 <= weight.size <= _LARGEST_GRID or not (value.format or value.type == FLOAT):
         return False
     seen: set[float] = set()
     for chunk in weight.real_chunks():

@@ -1,21 +1,22 @@
-"""Finite values that bfloat16 would make infinite, such as the -3.4e38 of an attention mask."""
+"""Finite values that the format would make infinite, such as the -3.4e38 of an attention mask.
+
+They are no reason to stay float32: before a softmax, a saturated mask does the same job. This analysis tells the
+rewrite where to saturate, and pins only the way to an output, where the value itself is the result.
+"""
+
+from collections.abc import Collection
 
 import numpy as np
 
-from bf16conv.model.graph import BF16, FLOAT, Value
-from bf16conv.model.ops import ATTENTION, CASTS, HEAVY, MICROSOFT, MOVERS, SEQUENCE_MOVERS
+from bf16conv.model.casts import source
+from bf16conv.model.graph import FLOAT, Value
+from bf16conv.model.ops import ATTENTION, CASTS, HEAVY, MOVERS, SEQUENCE_MOVERS, facts
 from bf16conv.model.weights import Weight
-from bf16conv.numerics import SATURATION
-from bf16conv.plan.flow import Step, source
-from bf16conv.plan.hazards.findings import Hazards
+from bf16conv.plan.flow import Flow, Vertex
+from bf16conv.plan.hazards.record import Hazards
+from bf16conv.plan.reason import Reason
 
 _SOFTMAXES = {"Softmax", "LogSoftmax", "Exp", "ReduceLogSumExp"}
-_MASK_OPERAND = {
-    "Attention": 3,
-    f"{MICROSOFT}Attention": 5,
-    f"{MICROSOFT}MultiHeadAttention": 5,
-    f"{MICROSOFT}GroupQueryAttention": 10,
-}
 _ADDING = {"Add", "Sub", "Sum", "Where"}
 _MOVING = MOVERS | CASTS | SEQUENCE_MOVERS | {"ScatterElements", "ScatterND", "Dropout"}
 _BOUNDING = {"Min", "Max", "Clip"}
@@ -25,60 +26,86 @@ _KEEPS_HUGE = _MOVING | _ADDING | _BOUNDING | _PICKING | {"Mul", "Div", "Neg", "
 
 def find(hazards: Hazards) -> None:
     flow = hazards.flow
-    given_masks = [m for s in flow.steps if s.kind in ATTENTION and (m := s.node.input(_MASK_OPERAND[s.kind]))]
-    exponents = [value for step in flow.steps if step.kind in _SOFTMAXES for value in step.operands()]
-    gemms = (s for v in flow.upstream(exponents, _keeps_huge) if (s := flow.maker.get(v)) and s.kind == "Gemm")
-    given_masks += [bias for step in gemms if (bias := step.node.input(2)) and not bias.constant]
-    scores = flow.upstream([*given_masks, *exponents], _keeps_huge)
 
-    # Nothing tells what an input or an unknown op holds, so any that reaches a softmax may be a mask.
-    heavy = (value for step in flow.steps if step.kind in HEAVY - ATTENTION for value in step.operands()[:2])
-    data = flow.upstream(heavy, lambda step: step.kind in _MOVING)
-    inputs = set(flow.model.graph.inputs)
-    unseen = [
-        v for v in scores if v not in data and (v in inputs or (v.producer and not flow.model.signature(v.producer)))
-    ]
-    maybe = flow.downstream(unseen, lambda step, v: _passes(step, v) and any(r in scores for r in step.results()))
-    added = (v for value in scores if (s := flow.maker.get(value)) and s.kind in _ADDING for v in s.operands())
-    additive = flow.upstream([*given_masks, *added], _keeps_huge)
-    hazards.masks.update(value for value in unseen if value in additive)
+    # 1. The scores: every value that reaches a softmax with its size intact.
+    exponents = [value for vertex in flow.vertices if vertex.kind in _SOFTMAXES for value in vertex.operands()]
+    operands = _mask_operands(flow, exponents)
+    scores = flow.upstream([*operands, *exponents], _keeps_huge)
 
+    # 2. Nothing tells what an input or an unknown op holds, so any among the scores may be huge.
+    unseen = _unseen(flow, scores)
+    maybe = flow.downstream(unseen, lambda vertex, v: _passes(vertex, v) and any(r in scores for r in vertex.results()))
+
+    # 3. Those that are added to the scores look like masks.
+    sums = (vertex for value in scores if (vertex := flow.maker.get(value)) and vertex.kind in _ADDING)
+    added = flow.upstream([*operands, *(value for vertex in sums for value in vertex.operands())], _keeps_huge)
+    masks = [value for value in unseen if value in added]
+    hazards.masks.update(masks)
+
+    # 4. Constants are known to be huge. Among the scores, even a huge bound is a mask: it makes one of -inf finite.
     constants = [value for value in flow.model.values() if _is_huge(hazards, value, value in scores)]
-    # Before a softmax, a huge bound is there to make a mask of -inf finite.
-    bounds = {step for value in scores if (step := flow.maker.get(value)) and step.kind in _BOUNDING}
-    certain = flow.downstream(constants, lambda step, value: step in bounds or _passes(step, value))
+    bounds = {vertex for value in scores if (vertex := flow.maker.get(value)) and vertex.kind in _BOUNDING}
+    certain = flow.downstream(constants, lambda vertex, value: vertex in bounds or _passes(vertex, value))
     hazards.huge.update(maybe, certain)
 
-    # Saturating is harmless before a softmax, but not where the value itself is a result.
-    masked = {*certain, *flow.downstream(filter(hazards.masks.__contains__, unseen), _passes).keys() & maybe.keys()}
-    for output in flow.model.graph.outputs:
-        if output in masked:
-            for value in flow.upstream([output], lambda step: not masked.isdisjoint(step.results())):
-                if value in masked:
-                    hazards.exact.add(value)
-                    if step := flow.maker.get(value):
-                        hazards.pin(step, f"a value too large for bfloat16 at the output {output.name}")
+    # 5. Saturating would change an output that holds a mask, so the way there stays float32.
+    _pin_the_way_to_outputs(hazards, {*certain, *flow.downstream(masks, _passes).keys() & maybe.keys()})
 
 
-def _keeps_huge(step: Step) -> bool:
-    return step.kind in _KEEPS_HUGE
+def _mask_operands(flow: Flow, exponents: list[Value]) -> list[Value]:
+    """What heavy ops add to scores: an attention op's mask, and the computed bias of a Gemm before a softmax."""
+    attentions = [(vertex.node, facts(vertex.kind).mask_input) for vertex in flow.vertices if vertex.kind in ATTENTION]
+    masks = [mask for node, index in attentions if index is not None and (mask := node.input(index))]
+    makers = (flow.maker.get(value) for value in flow.upstream(exponents, _keeps_huge))
+    biases = (vertex.node.input(2) for vertex in makers if vertex and vertex.kind == "Gemm")
+    return masks + [bias for bias in biases if bias and not bias.constant]
 
 
-def _passes(step: Step, value: Value) -> bool:
-    if step.kind in {"Clip", "Div", "CastLike"}:  # a huge bound or divisor makes no huge result
-        return value is step.inputs[0]
-    if step.kind in {"Min", "Max"} and (stored := source(value)) and stored.constant:
+def _unseen(flow: Flow, scores: Collection[Value]) -> list[Value]:
+    """Inputs and results of unknown ops. One that a heavy op also multiplies is data, and no mask."""
+    multiplied = (
+        value for v in flow.vertices if v.kind in HEAVY and v.kind not in ATTENTION for value in v.operands()[:2]
+    )
+    data = flow.upstream(multiplied, lambda vertex: vertex.kind in _MOVING) if scores else {}
+    inputs = set(flow.model.graph.inputs)
+    return [
+        v for v in scores if v not in data and (v in inputs or (v.producer and not flow.model.signature(v.producer)))
+    ]
+
+
+def _pin_the_way_to_outputs(hazards: Hazards, masked: set[Value]) -> None:
+    flow = hazards.flow
+    for output in filter(masked.__contains__, flow.model.graph.outputs):
+        reason = Reason(f"a value too large for {hazards.format.name} at the output {output.name}")
+        for value in flow.upstream([output], lambda vertex: not masked.isdisjoint(vertex.results())):
+            if value in masked:
+                hazards.exact.add(value)
+                if vertex := flow.maker.get(value):
+                    hazards.pin(vertex, reason)
+
+
+def _keeps_huge(vertex: Vertex) -> bool:
+    return vertex.kind in _KEEPS_HUGE
+
+
+def _passes(vertex: Vertex, value: Value) -> bool:
+    """Whether a huge `value` makes the vertex's result huge."""
+    if vertex.kind in {"Clip", "Div", "CastLike"}:  # a huge bound or divisor does not
+        return value is vertex.inputs[0]
+    if vertex.kind in {"Min", "Max"} and (stored := source(value)) and stored.constant:
         return False
-    return step.kind in _KEEPS_HUGE
+    return vertex.kind in _KEEPS_HUGE
 
 
 def _is_huge(hazards: Hazards, value: Value, before_softmax: bool) -> bool:
     weight = value.constant
     if value.producer and value.producer.kind == "ConstantOfShape" and (fill := value.producer.get("value")):
         weight = Weight(fill)
-    if not weight or value.type not in {FLOAT, BF16, "tensor(double)"}:
+    if not weight or not (value.format or value.type in {FLOAT, "tensor(double)"}):
         return False
-    if weight.is_large and not before_softmax and all(s.kind not in _ADDING for s in hazards.flow.readers[value]):
+    if weight.is_large and not before_softmax and all(v.kind not in _ADDING for v in hazards.flow.readers[value]):
         return False  # not worth reading; it is still saturated if it is narrowed
     with np.errstate(invalid="ignore"):
-        return any((np.isfinite(chunk) & (np.abs(chunk) >= SATURATION)).any() for chunk in weight.real_chunks())
+        return any(
+            (np.isfinite(chunk) & (np.abs(chunk) >= hazards.format.huge)).any() for chunk in weight.real_chunks()
+        )

@@ -1,38 +1,39 @@
-"""Running totals, which stop growing at 256 times their step."""
+"""Running totals, which stop growing at 256 times their increment."""
 
 from bf16conv.model.graph import Node, Value
-from bf16conv.model.ops import HEAVY, MOVERS, RECURRENT
-from bf16conv.plan.flow import Step
-from bf16conv.plan.hazards.findings import Back, Hazards, at
+from bf16conv.model.ops import HEAVY, MOVERS, RECURRENT, Reach
+from bf16conv.plan.flow import Vertex
+from bf16conv.plan.hazards.record import Hazards
+from bf16conv.plan.reason import Reason
 
 _ACCUMULATING = {"Add", "Sub", "Sum", "Mean", "Mul", "Div", "ReduceSum", "Gemm"}
 
 
 def find(hazards: Hazards) -> None:
-    carried: dict[Node, list[Step]] = {}
-    for step in hazards.flow.steps:
-        if step.port and step.port.carried and step.results():
-            carried.setdefault(step.node, []).append(step)
-        elif step.kind in {"ScatterElements", "ScatterND"} and step.node.get("reduction") in {"add", "mul", "mean"}:
-            hazards.pin(step, f"running total in {at(step.node)}")  # runtimes add in the tensor's own type
+    carried: dict[Node, list[Vertex]] = {}
+    for vertex in hazards.flow.vertices:
+        if vertex.port and vertex.port.carried and vertex.results():
+            carried.setdefault(vertex.node, []).append(vertex)
+        elif vertex.kind in {"ScatterElements", "ScatterND"} and vertex.node.get("reduction") in {"add", "mul", "mean"}:
+            hazards.pin(vertex, Reason.at("running total in", vertex.node))  # runtimes add in the tensor's own type
     for loop, ports in carried.items():
         if RECURRENT.intersection(loop.origins):
             for port in ports:
-                hazards.keep_exact(port.outputs, f"state carried by {at(loop)}", Back.TO_HEAVY)
+                hazards.keep_exact(port.outputs, Reason.at("state carried by", loop), Reach.TO_HEAVY)
         else:
             _totals(hazards, loop, ports)
 
 
-def _totals(hazards: Hazards, loop: Node, ports: list[Step]) -> None:
+def _totals(hazards: Hazards, loop: Node, ports: list[Vertex]) -> None:
     """Pin the paths between iterations that accumulate. A state that only moves, as a cache does, is free."""
-    flow, reason = hazards.flow, f"running total carried by {at(loop)}"
+    flow, reason = hazards.flow, Reason.at("running total carried by", loop)
     inside = {loop, *loop.bodies["body"].walk()}
 
-    def light(step: Step) -> bool:
-        return step.node in inside and step.kind not in HEAVY
+    def light(vertex: Vertex) -> bool:
+        return vertex.node in inside and vertex.kind not in HEAVY
 
-    def adds(step: Step, value: Value) -> bool:
-        return light(step) or (step.kind == "Gemm" and step.node.input(2) is value)
+    def adds(vertex: Vertex, value: Value) -> bool:
+        return light(vertex) or (vertex.kind == "Gemm" and vertex.node.input(2) is value)
 
     forward = flow.downstream((v for port in ports for v in port.results()), adds)
     backward = flow.upstream(
@@ -41,12 +42,12 @@ def _totals(hazards: Hazards, loop: Node, ports: list[Step]) -> None:
     on_cycle = {value for value in forward if value in backward and value in flow.maker}
     sums = [value for value in forward if value in on_cycle and flow.maker[value].kind in _ACCUMULATING]
 
-    def cycles(step: Step) -> bool:
-        return not on_cycle.isdisjoint(step.results())
+    def cycles(vertex: Vertex) -> bool:
+        return not on_cycle.isdisjoint(vertex.results())
 
-    for value in (*flow.downstream(sums, lambda step, _: cycles(step)), *flow.upstream(sums, cycles)):
+    for value in (*flow.downstream(sums, lambda vertex, _: cycles(vertex)), *flow.upstream(sums, cycles)):
         if value in on_cycle:
-            hazards.pin(step := flow.maker[value], reason)
-            hazards.exact.update(step.results())
-            if step.port or step.kind in MOVERS:
-                hazards.keep_exact(step.inputs[:1], reason, Back.UNLEARNED)
+            hazards.pin(vertex := flow.maker[value], reason)
+            hazards.exact.update(vertex.results())
+            if vertex.port or vertex.kind in MOVERS:
+                hazards.keep_exact(vertex.inputs[:1], reason, Reach.UNLEARNED)

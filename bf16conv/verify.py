@@ -1,5 +1,6 @@
 """Compares two models as the user asked, and judges the result."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,7 +14,9 @@ from bf16conv.execute.runner import Runner
 from bf16conv.execute.sources import Data, data_files
 from bf16conv.execute.synthetic import Shapes, check_shapes
 from bf16conv.model.graph import Model
-from bf16conv.report.report import Report
+from bf16conv.report.content import Verification
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,35 +50,36 @@ class Check:
         return [synthetic_batch(original, self.shapes)] if self.data is None else batches(original.model, self.data)
 
 
-def verify(original: Model, converted: Model, check: Check) -> Report:
+def verify(original: Model, converted: Model, check: Check) -> Verification:
     check_interfaces(original, converted)
     check.validate(original)
     first, second = check.runners(original, converted)
     return judge(first, second, check.batches(first), check)
 
 
-def judge(original: Runs, converted: Runs, given: Iterable[Batch], check: Check) -> Report:
+def judge(original: Runs, converted: Runs, given: Iterable[Batch], check: Check) -> Verification:
     found = compare(original, converted, given, check.gate, layers=check.layers)
     failures, warnings = check.gate.findings(found.outputs)
     if found.crash:
         failures.insert(0, f"the converted model fails where the original runs: {found.crash}")
     if check.engine == "openvino" and not cpu_has_bf16():
         warnings.append("this CPU has no bfloat16 instructions, so OpenVINO did not compute in bfloat16")
-    return Report(
-        _fp32=original.model.label,
-        _bf16=converted.model.label,
-        _engine=check.engine if check.engine == "openvino" else Engine(check.engine).name,
-        _gate=check.gate,
-        _synthetic=check.data is None,
-        _inputs=[*original.model.files(), *converted.model.files(), *data_files(check.data)],
-        _comparison=found,
-        _failures=failures,
-        _warnings=warnings,
+    _log.info("verify: %d batches, %d failures, %d warnings", found.batches, len(failures), len(warnings))
+    return Verification(
+        original=original.model.label,
+        converted=converted.model.label,
+        engine=check.engine if check.engine == "openvino" else Engine(check.engine).name,
+        gate=check.gate,
+        synthetic=check.data is None,
+        comparison=found,
+        failures=tuple(failures),
+        warnings=tuple(warnings),
+        inputs=(*original.model.files(), *converted.model.files(), *data_files(check.data)),
     )
 
 
-def unverified(fp32: str, bf16: str, gate: Gate, why: str) -> Report:
+def unverified(original: str, converted: str, gate: Gate, why: str) -> Verification:
     """A tolerance that could not be checked has not been met."""
-    report = Report(_fp32=fp32, _bf16=bf16, _engine=None, _gate=gate)
-    (report._failures if gate.is_set else report._warnings).append(f"the result is unverified: {why}")
-    return report
+    finding = (f"the result is unverified: {why}",)
+    failures, warnings = (finding, ()) if gate.is_set else ((), finding)
+    return Verification(original=original, converted=converted, gate=gate, failures=failures, warnings=warnings)

@@ -8,12 +8,12 @@ from bf16conv.compare.rounding import Rounding
 from bf16conv.model.graph import Model, Node
 from bf16conv.model.ops import HEAVY
 
-_MENDED, _TRIED = 5, 32
+_FIXED, _TRIED = 5, 32
 _SLACK = 1.1  # the leading fixes end where the error comes this near to its least
 _HELPS = 0.97
 
 
-class Mender:
+class Fixer:
     def __init__(self, original: Model, roundings: Mapping[Node, Rounding], prober: Prober) -> None:
         self._roundings = [roundings[node] for node in original.graph.walk() if node in roundings]
         self._prober = prober
@@ -33,14 +33,14 @@ class Mender:
             return self._error([kept for node in nodes for kept in fixes[node]])
 
         ranked = list(fixes)[:_TRIED]
-        done = {node: error_with(ranked[: count + 1]) for count, node in enumerate(ranked[:_MENDED])}
+        done = {node: error_with(ranked[: count + 1]) for count, node in enumerate(ranked[:_FIXED])}
         if not cancelling or not done:
             return done
         paying = next(count for count, error in enumerate(done.values(), 1) if error <= _SLACK * min(done.values()))
         done = dict(list(done.items())[:paying])
         for count, node in enumerate(ranked[paying:], paying):
             progress.advance("Trying fixes", count, len(ranked))
-            if len(done) < _MENDED and (error := error_with([*done, node])) < _HELPS * min(done.values()):
+            if len(done) < _FIXED and (error := error_with([*done, node])) < _HELPS * min(done.values()):
                 done[node] = error
         return done
 

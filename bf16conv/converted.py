@@ -1,0 +1,141 @@
+"""One conversion from end to end, and the figures that describe it."""
+
+import gc
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bf16conv.frozen import FrozenDict
+from bf16conv.model.graph import FLOAT, Model, present
+from bf16conv.model.ops import HEAVY
+from bf16conv.model.save import save
+from bf16conv.model.shapes import infer_shapes
+from bf16conv.model.work import estimated_multiply_adds
+from bf16conv.options import Options
+from bf16conv.plan.plan import Decision, Plan
+from bf16conv.plan.planner import Planner
+from bf16conv.plan.prepare import Prepared, prepare
+from bf16conv.plan.runtimes import what_stops
+from bf16conv.report.content import ConversionSummary, Kept, RuntimeFit, Sizes
+from bf16conv.rewrite import postcondition
+from bf16conv.rewrite.casts import rewrite
+from bf16conv.rulebook.targets import RUNTIMES, load_target
+
+_log = logging.getLogger(__name__)
+Work = Mapping[str, int]  # multiply-adds by node id
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A linked model is a great many objects that all stay alive; collecting meanwhile only scans them again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@dataclass(frozen=True)
+class Converted:
+    prepared: Prepared
+    planner: Planner
+    model: Model
+
+    @classmethod
+    def of(cls, original: Model, options: Options) -> "Converted":
+        with collector_paused():
+            prepared = prepare(original, options)
+            planner = Planner(prepared.analysis, options)
+            if _log.isEnabledFor(logging.DEBUG):
+                for node, ruling in planner.rulings.items():
+                    _log.debug("%s (%s): %s, %s", node.id, node.op, *ruling)
+            model = rewrite(prepared.analysis.model, planner.assignment)
+            postcondition.check(model)
+            _log.info(
+                "rewrite: %d values are %s, and every type checks", len(planner.assignment.values), options.format
+            )
+        return cls(prepared, planner, model)
+
+    @property
+    def options(self) -> Options:
+        return self.planner.options
+
+    @cached_property
+    def plan(self) -> Plan:
+        idioms = self.prepared.analysis.idioms
+        decisions = {
+            node.id: Decision(id=node.id, op=node.op, precision=precision, reason=str(reason), idioms=idioms.of(node))
+            for node, (precision, reason) in self.planner.rulings.items()
+        }
+        return Plan(nodes=FrozenDict(decisions), opset=self.model.opset)
+
+    @cached_property
+    def notes(self) -> tuple[str, ...]:
+        return (*self.prepared.notes, *self.planner.notes(), *filter(None, [self.options.target.note]))
+
+    def files(self) -> list[Path]:
+        """Those that it was made from."""
+        return [*self.model.files(), *self.options.files()]
+
+    def save(self, path: Path, external: bool | None, edited: Model | None = None) -> list[Path]:
+        """By default, the weights lie where the original's did."""
+        if external is None and any(weight.file for weight in self.model.weights()):
+            external = True
+        return save(edited or self.model, path, external=external, inputs=self.files())
+
+    def share(self, measured: Work | None = None) -> float | None:
+        """Of the multiply-adds, in the format. None if there are none."""
+        heavy = [node for node in self.model.graph.walk() if node.kind in HEAVY]
+        narrow = [node for node in heavy if any(v.format is self.options.format for v in present(node.outputs))]
+        if len(narrow) in {0, len(heavy)}:
+            return len(narrow) / len(heavy) if heavy else None
+        work = measured
+        if work is None:
+            shapes = infer_shapes(self.model, typical=True)
+            work = {node.id: estimated_multiply_adds(node, shapes) for node in heavy}
+        return sum(work.get(node.id, 0) for node in narrow) / max(sum(work.get(node.id, 0) for node in heavy), 1)
+
+    def summary(self, *, measured: Work | None = None, sizes: Sizes | None = None) -> ConversionSummary:
+        rulings = self.planner.rulings
+        kept = (node for node, ruling in rulings.items() if ruling.precision == "float32" and node.op != "Constant")
+        return ConversionSummary(
+            dtype=self.options.format.name,
+            preset=self.options.choices.preset,
+            target=self.options.target.name,
+            opset_before=self.prepared.original.opset,
+            opset_after=self.model.opset,
+            share=self.share(measured),
+            weight_share=self._weight_share(),
+            casts_added=_casts(self.model) - _casts(self.prepared.analysis.model),
+            float32=tuple(Kept(node=node.id, op=node.op, reason=rulings[node].reason) for node in kept),
+            runtimes=tuple(self._runtimes()),
+            notes=self.notes,
+            sizes=sizes,
+            reasons=FrozenDict({node.id: ruling.reason for node, ruling in rulings.items()}),
+        )
+
+    def _weight_share(self) -> float | None:
+        stored: Counter[str | None] = Counter()
+        for value in self.model.values():
+            if value.weight:
+                stored[value.type] += value.weight.size
+        narrow = stored[self.options.format.tensor_type]
+        return narrow / total if (total := narrow + stored[FLOAT]) else None
+
+    def _runtimes(self) -> Iterator[RuntimeFit]:
+        target = self.options.target
+        for runtime in [target] if target.kernels is not None else map(load_target, RUNTIMES):
+            stop = what_stops(self.model, self.prepared.original.opset, runtime, self.options.format)
+            yield RuntimeFit(
+                name=runtime.name, stopped_by=stop.what if stop else None, target_helps=bool(stop and stop.target_helps)
+            )
+
+
+def _casts(model: Model) -> int:
+    return sum(node.kind == "Cast" for node in model.graph.walk())

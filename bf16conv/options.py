@@ -1,0 +1,51 @@
+"""The user's choices for one conversion, with the files that they name read and layered."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bf16conv.errors import Error, suggest
+from bf16conv.numerics import BFLOAT16, Format
+from bf16conv.rulebook.choices import SPECS, Choices
+from bf16conv.rulebook.files import read_rules
+from bf16conv.rulebook.rules import PlacedRule, RuleFile
+from bf16conv.rulebook.tables import TEXTS
+from bf16conv.rulebook.targets import Target, load_target
+
+
+@dataclass(frozen=True)
+class Options:
+    choices: Choices
+    user: RuleFile
+    target: Target
+    format: Format
+
+    @property
+    def stores_weights(self) -> bool:
+        """Weights are stored in 16 bits even where float32 nodes read them."""
+        return self.choices.preset == "weights" or self.target.weights_only
+
+    def files(self) -> list[Path]:
+        return [*self.user.files, Path(self.choices.target)]
+
+    def with_rule(self, rule: PlacedRule) -> "Options":
+        return replace(self, user=replace(self.user, rules=[*self.user.rules, rule]))
+
+
+def resolve_options(arguments: Mapping[str, Any]) -> Options:
+    """From a function's or a command's arguments. One that is given wins over a rule file's; lists from both apply."""
+    user = read_rules(arguments.get("rules", ()))
+    chosen: dict[str, Any] = {}
+    for name, spec in SPECS.items():
+        given, saved = arguments.get(name), user.options.get(name, spec.default)
+        if spec.kind == TEXTS:
+            chosen[name] = (*saved, *([given] if isinstance(given, str) or callable(given) else given or ()))
+        else:
+            chosen[name] = type(spec.default)(os.fspath(given) if isinstance(given, os.PathLike) else given or saved)
+        if spec.values and chosen[name] not in spec.values:
+            hint = suggest(str(chosen[name]), spec.values) or f" Use one of {', '.join(spec.values)}."
+            raise Error(f"unknown {name} {chosen[name]!r}.{hint}")
+    choices = Choices(**chosen)
+    return Options(choices, user, load_target(choices.target), BFLOAT16)

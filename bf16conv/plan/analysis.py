@@ -1,0 +1,30 @@
+"""What is true of a model whatever the rules say. A search plans many times from one analysis."""
+
+from functools import cached_property
+
+from bf16conv.model.graph import Model, Node
+from bf16conv.model.ops import CONTROL_FLOW
+from bf16conv.numerics import Format
+from bf16conv.plan.flow import Flow
+from bf16conv.plan.hazards import Hazards, find_hazards
+from bf16conv.plan.idioms import find_idioms
+from bf16conv.plan.selection import Selection
+
+
+class Analysis:
+    def __init__(self, model: Model, format: Format) -> None:
+        self.model, self.format = model, format
+        self.flow = Flow(model)
+        self.idioms = find_idioms(self.flow)
+        self.selection = Selection(model, self.idioms)
+
+    @cached_property
+    def hazards(self) -> Hazards:
+        return find_hazards(self.flow, self.idioms, self.format)
+
+    @cached_property
+    def sealed(self) -> dict[Node, Node]:
+        """The nodes inside the body of an op that we cannot see into, each with that op."""
+        transparent = {*CONTROL_FLOW, "SequenceMap"}
+        owners = (node for node in self.model.graph.walk() if node.bodies and node.kind not in transparent)
+        return {node: owner for owner in owners for body in owner.bodies.values() for node in body.walk()}

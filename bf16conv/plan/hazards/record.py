@@ -1,0 +1,68 @@
+"""What the hazard analyses found, and the walk that they share."""
+
+from collections.abc import Iterable
+
+from bf16conv.model.casts import source
+from bf16conv.model.graph import Value
+from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, RANDOM, SPARSE_SEGMENT, Reach
+from bf16conv.numerics import Format
+from bf16conv.plan.flow import Flow, Vertex
+from bf16conv.plan.idioms import Idioms
+from bf16conv.plan.reason import Reason
+
+_SAMPLE_TYPES = {"tensor(uint8)", "tensor(int8)", "tensor(uint16)", "tensor(int16)"}
+
+
+class Hazards:
+    def __init__(self, flow: Flow, idioms: Idioms, format: Format) -> None:
+        self.flow, self.idioms, self.format = flow, idioms, format
+        self.vertices: dict[Vertex, Reason] = {}  # stay float32, and why
+        self.exact: set[Value] = set()  # are not rounded for storage or at the interface
+        self.huge: set[Value] = set()  # may be finite, yet beyond the format
+        self.masks: set[Value] = set()  # inputs that look like additive masks
+        heavy = (value for vertex in flow.vertices if vertex.kind in HEAVY for value in vertex.results())
+        self.learned = flow.downstream(heavy, _passes_values)
+        self._walked: set[tuple[Value, Reach]] = set()
+        sources = (value for vertex in flow.vertices if _makes_data(vertex) for value in vertex.results())
+        inputs = (value for value in flow.model.graph.inputs if value.is_real)
+        self._data = flow.downstream([*inputs, *sources], _passes_values)
+
+    def pin(self, vertex: Vertex, reason: Reason) -> None:
+        self.vertices.setdefault(vertex, reason)
+        self.exact.update(value for value in vertex.operands() if value.constant)
+
+    def keep_exact(self, values: Iterable[Value | None], reason: Reason, reach: Reach) -> None:
+        """Pin the vertices that make these values, as far back as `reach` says."""
+        pending = [value for value in values if value and value.is_real]
+        while pending:
+            value = pending.pop()
+            if (value, reach) in self._walked or (reach is Reach.UNLEARNED and value in self.learned):
+                continue
+            self._walked.add((value, reach))
+            vertex = self.flow.maker.get(value)
+            if (
+                vertex
+                and vertex.kind in HEAVY
+                and not (reach is Reach.THROUGH_HEAVY and self._works_on_raw_values(vertex))
+            ):
+                continue
+            self.exact.add(value)
+            if vertex and vertex.kind not in INTEGER_HEAVY:
+                self.pin(vertex, reason)
+                if not self.idioms.normalises(vertex.node):
+                    pending += vertex.operands()
+
+    def _works_on_raw_values(self, vertex: Vertex) -> bool:
+        return all(value not in self.learned or value not in self._data for value in vertex.operands())
+
+
+def _makes_data(vertex: Vertex) -> bool:
+    """Embeddings, pixels, samples and noise, as opposed to positions."""
+    first = source(vertex.inputs[0]) if vertex.inputs else None
+    if vertex.kind == "Gather" or vertex.kind in SPARSE_SEGMENT:
+        return bool(first and first.constant and len(first.constant.proto.dims) > 1)
+    return vertex.kind in RANDOM - {"Dropout"} or bool(first and first.type in _SAMPLE_TYPES)
+
+
+def _passes_values(vertex: Vertex, value: Value) -> bool:
+    return len(vertex.inputs) > 2 or value in vertex.operands()

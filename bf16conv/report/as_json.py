@@ -1,0 +1,72 @@
+"""A report as strict JSON data. Every key is a promise; docs/json.md lists them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import fields, is_dataclass
+from typing import Any
+
+from bf16conv.report.content import Content, ConversionSummary, TuningSummary
+
+FORMAT_VERSION = 1
+Json = dict[str, Any]
+
+
+def as_json(content: Content) -> Json:
+    checked, found = content.verification, content.comparison
+    table = {
+        "format_version": FORMAT_VERSION,
+        "verdict": content.verdict,
+        "findings": content.findings,
+        "fp32": checked.original,
+        "bf16": checked.converted,
+        "engine": checked.engine,
+        "batches": found.batches,
+        "synthetic": checked.synthetic,
+        "metric": checked.gate.metric,
+        "tolerance": checked.gate.limits,
+        "passing_tolerance": checked.passing_tolerance,
+        "outputs": found.outputs,
+        "first_non_finite": found.first_non_finite,
+        "culprits": found.culprits,
+        "layers": [_fields(layer) | {"reason": content.reason(layer.node)} for layer in found.layers],
+        "conversion": content.conversion and _conversion(content.conversion),
+        "tuning": content.tuning and _tuning(content.tuning),
+    }
+    return dict(strict(table))
+
+
+def _conversion(summary: ConversionSummary) -> Json:
+    sizes = {"size_before": summary.sizes.before, "size_after": summary.sizes.after} if summary.sizes else {}
+    return {
+        "preset": summary.preset,
+        "target": summary.target,
+        "opset_before": summary.opset_before,
+        "opset_after": summary.opset_after,
+        "bf16_share": summary.share,
+        "bf16_weight_share": summary.weight_share,
+        "casts_added": summary.casts_added,
+        "float32": [{"node": kept.node, "op": kept.op, "reason": str(kept.reason)} for kept in summary.float32],
+        "runtimes": summary.runtimes,
+        "notes": summary.notes,
+        **sizes,
+    }
+
+
+def _tuning(summary: TuningSummary) -> Json:
+    curve = [{"bf16_share": point.share, "error": point.error} for point in summary.curve]
+    return _fields(summary, but=("met", "warnings")) | {"curve": curve}
+
+
+def _fields(value: Any, but: tuple[str, ...] = ()) -> Json:
+    return {field.name: getattr(value, field.name) for field in fields(value) if field.name not in but}
+
+
+def strict(data: Any) -> Any:
+    """Plain dicts, lists and numbers. JSON has no infinity, so that becomes None."""
+    if isinstance(data, float):
+        return data if math.isfinite(data) else None
+    if isinstance(data, list | tuple):
+        return [strict(item) for item in data]
+    if isinstance(data, Mapping):
+        return {str(key): strict(value) for key, value in data.items()}
+    return strict(_fields(data)) if is_dataclass(data) else data

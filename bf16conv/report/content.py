@@ -1,0 +1,137 @@
+"""All that a report says, as frozen values. The terminal, the page and the JSON are made from these."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from bf16conv.compare.comparison import Comparison
+from bf16conv.compare.gate import Gate
+from bf16conv.plan.reason import Reason
+
+Verdict = Literal["pass", "warn", "fail", "unverified"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verification:
+    original: str
+    converted: str
+    gate: Gate
+    engine: str | None = None  # None if nothing ran
+    synthetic: bool = False
+    comparison: Comparison = field(default_factory=Comparison)
+    failures: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+    inputs: tuple[Path, ...] = ()  # which saving the report must not overwrite
+
+    @property
+    def passing_tolerance(self) -> float | None:
+        """The tolerance that would just pass, if any would."""
+        outputs = self.comparison.outputs
+        forgivable = self.comparison.crash is None and all(output.rel_l2 != math.inf for output in outputs)
+        return self.gate.worst(outputs) if forgivable else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Kept:
+    """A node that stayed float32."""
+
+    node: str
+    op: str
+    reason: Reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class RuntimeFit:
+    name: str
+    stopped_by: str | None
+    target_helps: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sizes:
+    before: int
+    after: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class ConversionSummary:
+    dtype: str
+    preset: str
+    target: str
+    opset_before: int
+    opset_after: int
+    share: float | None  # of the multiply-adds
+    weight_share: float | None
+    casts_added: int
+    float32: tuple[Kept, ...]
+    runtimes: tuple[RuntimeFit, ...]
+    notes: tuple[str, ...]
+    sizes: Sizes | None  # if it was written
+    reasons: Mapping[str, Reason] = field(repr=False)  # of every node, by id
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moved:
+    what: str
+    nodes: tuple[str, ...]
+    effect: float
+    share: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class CurvePoint:
+    share: float
+    error: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class TuningSummary:
+    outcome: str
+    met: bool
+    metric: str
+    tolerance: float | None
+    search_error: float
+    curve: tuple[CurvePoint, ...]
+    trials: int = 0
+    held_out_error: float | None = None
+    held_out_batches: int = 0
+    held_out_used: bool = False
+    moved: tuple[Moved, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Content:
+    verification: Verification
+    conversion: ConversionSummary | None = None
+    tuning: TuningSummary | None = None
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.verification.comparison
+
+    @property
+    def failures(self) -> tuple[str, ...]:
+        missed = (self.tuning.outcome,) if self.tuning and not self.tuning.met else ()
+        return (*missed, *self.verification.failures)
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return (*self.verification.warnings, *(self.tuning.warnings if self.tuning else ()))
+
+    @property
+    def findings(self) -> tuple[str, ...]:
+        return (*self.failures, *self.warnings)
+
+    @property
+    def verdict(self) -> Verdict:
+        if self.failures:
+            return "fail"
+        return "unverified" if not self.comparison.outputs else "warn" if self.warnings else "pass"
+
+    def reason(self, node: str) -> str | None:
+        """Why a node has its precision, if the report comes from a conversion."""
+        found = self.conversion.reasons.get(node) if self.conversion else None
+        return str(found) if found else None

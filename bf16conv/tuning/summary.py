@@ -1,0 +1,39 @@
+"""What a search did, for the report."""
+
+import math
+from collections.abc import Iterator
+
+from bf16conv.report.content import CurvePoint, Moved
+from bf16conv.tuning.moves import Move
+from bf16conv.tuning.search import Search, Trial
+
+
+def moved(search: Search, chosen: Trial) -> tuple[Moved, ...]:
+    """The worst first."""
+    shares = _shares(search.moves)
+    moves = sorted((move for move in search.moves if move in chosen.moves), key=lambda move: -move.suspect.effect)
+    return tuple(
+        Moved(what=m.what, nodes=tuple(node.id for node in m.nodes), effect=m.suspect.effect, share=shares[m])
+        for m in moves
+    )
+
+
+def curve(search: Search) -> Iterator[CurvePoint]:
+    """The plans that no cheaper one beats."""
+    shares, lowest = _shares(search.moves), None
+
+    def lost(trial: Trial) -> float:
+        return math.fsum(shares[move] for move in trial.moves)
+
+    for trial in sorted(search.trials.values(), key=lambda trial: (lost(trial), trial.cost)):
+        if lowest is None or trial.result.excess < lowest:
+            lowest = trial.result.excess
+            yield CurvePoint(share=1 - lost(trial), error=trial.result.error)
+
+
+def _shares(moves: list[Move]) -> dict[Move, float]:
+    """Of the multiply-adds or, where only storage is narrow, of the weights."""
+    in_work = any(move.work for move in moves)
+    amounts = {move: move.work if in_work else move.weights for move in moves}
+    total = sum(amounts.values()) or 1
+    return {move: amount / total for move, amount in amounts.items()}
