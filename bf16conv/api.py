@@ -3,13 +3,13 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import onnx
 
 from bf16conv.arguments import check_arguments
-from bf16conv.compare.gate import Gate, Tolerance
+from bf16conv.compare.gate import Tolerance
+from bf16conv.compare.task import Score
 from bf16conv.conversion import Conversion, Tuning, opened
 from bf16conv.converted import Converted, collector_paused
 from bf16conv.errors import Error
@@ -30,7 +30,6 @@ from bf16conv.rulebook.choices import Selector
 from bf16conv.rulebook.files import RuleSource, read_rules
 from bf16conv.rulebook.rules import OpDeclaration
 from bf16conv.tuning import tuner
-from bf16conv.tuning.objective import Score
 from bf16conv.verify import Check, verify
 
 if TYPE_CHECKING:
@@ -39,8 +38,6 @@ if TYPE_CHECKING:
 ModelSource: TypeAlias = "StrPath | onnx.ModelProto | onnx_graphsurgeon.Graph | Conversion"
 Rules = RuleSource | Iterable[RuleSource]
 Selectors = Selector | Iterable[Selector]
-
-DEFAULT_TOLERANCE = 0.01  # of tuning
 
 
 def convert(
@@ -67,7 +64,11 @@ def diff(
     data: Data | None = None,
     shapes: Shapes | None = None,
     tolerance: Tolerance | None = None,
-    metric: str = "rel_l2",
+    metric: str | Score = "rel_l2",
+    labels: str | None = None,
+    outputs: str | Iterable[str] = (),
+    carry: Mapping[str, str] | None = None,
+    steps: int | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     layers: bool = False,
@@ -76,9 +77,8 @@ def diff(
     kernels: UserKernels | None = None,
 ) -> Report:
     """Run two models on the same inputs, and report how far apart they are. With no data, the inputs are synthetic."""
-    rules = check_arguments(locals())["rules"]
-    check = Check(data, shapes or {}, Gate.of(tolerance, metric, atol, rtol), engine, kernels, layers)
-    declared = read_rules(rules).ops
+    given = check_arguments(locals())
+    check, declared = Check.of(given), read_rules(given["rules"]).ops
     if not isinstance(bf16, Conversion):
         return Report(Content(verify(_load(fp32, declared), _load(bf16, declared), check)))
     converted, model = opened(bf16)
@@ -98,8 +98,8 @@ def run(
     declared = read_rules(check_arguments(locals())["rules"]).ops
     loaded = opened(model)[1] if isinstance(model, Conversion) else _load(model, declared)
     (runner,) = Check(engine=engine, kernels=kernels).runners(loaded)
-    outputs = runner.run(fit(loaded, "the feed", feed).feed)
-    return {value.name: from_carrier(value, outputs[value.name]) for value in loaded.graph.outputs}
+    results = runner.run(fit(loaded, "the feed", feed).feed)
+    return {value.name: from_carrier(value, results[value.name]) for value in loaded.graph.outputs}
 
 
 def tune(
@@ -108,6 +108,10 @@ def tune(
     data: Data | None = None,
     tolerance: Tolerance | None = None,
     metric: str | Score = "rel_l2",
+    labels: str | None = None,
+    outputs: str | Iterable[str] = (),
+    carry: Mapping[str, str] | None = None,
+    steps: int | None = None,
     max_seconds: float | None = None,
     shapes: Shapes | None = None,
     layers: bool = False,
@@ -125,19 +129,11 @@ def tune(
 
     `metric` may be a function `(outputs, batch) -> score`; the tolerance is then how far its mean may fall.
     """
-    options = resolve_options(check_arguments(locals()))
+    given = check_arguments(locals())
     if isinstance(tolerance, Mapping) and not tolerance:
         raise Error("tolerance is empty, so there is nothing to tune for; give a number, or numbers by output name")
-    if tolerance is None and (callable(metric) or metric == "rel_l2"):
-        tolerance = DEFAULT_TOLERANCE
-    if not callable(metric):
-        gate, score, loss = Gate.of(tolerance, metric), None, 0.0
-    elif isinstance(tolerance, Real) and float(tolerance) >= 0:
-        gate, score, loss = Gate(only_faults=True), metric, float(tolerance)
-    else:
-        raise Error("with a metric of your own, the tolerance is one number from 0 up: how far the score may fall")
-    check = Check(data, shapes or {}, gate, engine, kernels, layers)
-    return Tuning(tuner.tune(_load(model, options.user.ops), options, check, score, loss, max_seconds))
+    options = resolve_options(given)
+    return Tuning(tuner.tune(_load(model, options.user.ops), options, Check.of(given, tunes=True), max_seconds))
 
 
 def _load(model: ModelSource, declared: Iterable[OpDeclaration]) -> Model:

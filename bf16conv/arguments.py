@@ -74,6 +74,10 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
         _or_none(lambda given: _is_amount(given) or _table_of(_is_amount)(given)),
     ),
     "metric": ("a metric's name or a function", _is(str, Callable)),
+    "labels": ("the name of a key in the data", _or_none(_is(str))),
+    "outputs": ("a glob, or a list of them", _one_or_more(_is(str))),
+    "carry": ("a dict of input names by output name", _or_none(_table_of(_is(str)))),
+    "steps": ("a whole number from 1 up", _or_none(lambda given: isinstance(given, Integral) and int(given) >= 1)),
     "engine": ("an engine's name", _or_none(_is(str))),
     "kernels": ('a dict of functions by "domain::Op"', _or_none(_table_of(callable))),
 }

@@ -1,7 +1,6 @@
 """What the commands do with files: the order of checks and writes that leaves nothing half done."""
 
 import os
-from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bf16conv.compare.comparison import Runs, check_interfaces
 from bf16conv.compare.timing import interleaved
 from bf16conv.converted import Converted, collector_paused
 from bf16conv.errors import Error, ExecutionError, NoKernelError
-from bf16conv.execute.batches import batches
 from bf16conv.execute.native import OpenVinoRunner, OrtRunner, cpu_has_bf16
-from bf16conv.execute.sources import data_files
+from bf16conv.execute.runner import Runs
 from bf16conv.files import check_writable
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
@@ -26,7 +23,7 @@ from bf16conv.report.content import Content, Sizes, Verification
 from bf16conv.report.report import Report
 from bf16conv.rulebook.files import read_rules
 from bf16conv.tuning.tuner import tune
-from bf16conv.verify import Check, unverified, verify
+from bf16conv.verify import Check, check_interfaces, unverified, verify
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Destinations:
     rules: Path | None = None
 
     def check(self, inputs: Iterable[Path], check: Check) -> None:
-        inputs = [*inputs, *data_files(check.data)]
+        inputs = [*inputs, *check.files()]
         paths = [path for path in (self.model, self.json, self.html, self.rules) if path]
         for path in paths:
             check_writable(path, inputs)
@@ -68,9 +65,9 @@ def convert_file(
         model = load(path, options.user.ops)
     to.check([*model.files(), *options.files()], check)
     check.validate(model)
-    if check.data is not None and not tunes:  # bad data must show before anything is written
-        deque(batches(model, check.data), maxlen=0)
-    tuned = tune(model, options, check, None, 0.0, max_seconds) if tunes else None
+    if not tunes:
+        check.validate_data(model)
+    tuned = tune(model, options, check, max_seconds) if tunes else None
     converted = tuned.converted if tuned else Converted.of(model, options)
     sizes = Sizes(before=_size(model.files()), after=_size(converted.save(to.model, external)))
     if tuned:
@@ -132,7 +129,7 @@ class Timing:
 def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int) -> tuple[list[Timing], str | None]:
     """Times on the first batch. On OpenVINO, its own automatic bfloat16 runs beside the two."""
     original, converted = load(fp32), load(bf16)
-    check_interfaces(original, converted)
+    check_interfaces(original, converted, check)
     check.validate(original)
     runners: dict[str, Runs]
     if runtime == "openvino":

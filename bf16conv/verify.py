@@ -1,37 +1,83 @@
 """Compares two models as the user asked, and judges the result."""
 
 import logging
-from collections.abc import Iterable
+import shlex
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
-from bf16conv.compare.comparison import Runs, check_interfaces, compare, synthetic_batch
-from bf16conv.compare.gate import Gate
-from bf16conv.errors import Error
-from bf16conv.execute.batches import Batch, batches
+from bf16conv import user_code
+from bf16conv.compare.comparison import Comparison, Measures, Memo, compare
+from bf16conv.compare.findings import Finding, findings
+from bf16conv.compare.gate import DEFAULT_TOLERANCE, Gate
+from bf16conv.compare.task import labels_of
+from bf16conv.errors import Error, suggest
+from bf16conv.execute.batches import Batch, batches, required_inputs
 from bf16conv.execute.engine import Engine, UserKernels
 from bf16conv.execute.native import OpenVinoRunner, cpu_has_bf16
-from bf16conv.execute.runner import Runner
+from bf16conv.execute.runner import Runner, Runs
 from bf16conv.execute.sources import Data, data_files
+from bf16conv.execute.stepping import ONCE, Carry
 from bf16conv.execute.synthetic import Shapes, check_shapes
+from bf16conv.execute.trials import synthetic_batches
 from bf16conv.model.graph import Model
+from bf16conv.model.state import state_pairs
 from bf16conv.report.content import Verification
+from bf16conv.rulebook.rules import Globs
 
 _log = logging.getLogger(__name__)
+DEFAULT_STEPS = 100
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Check:
     """How to verify."""
 
     data: Data | None = None
     shapes: Shapes = field(default_factory=dict)
     gate: Gate = field(default_factory=Gate)
+    labels: str | None = None
+    outputs: tuple[str, ...] = ()  # globs; none means all
+    carry: Carry = ONCE
     engine: str | None = None
     kernels: UserKernels | None = None
     layers: bool = False
+    code: tuple[Path, ...] = ()  # the user's files that were run
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any], *, tunes: bool = False) -> "Check":
+        """From a function's or a command's arguments."""
+        metric, tolerance, outputs = given.get("metric", "rel_l2"), given.get("tolerance"), given.get("outputs", ())
+        if code := isinstance(metric, str) and user_code.file_of(metric):
+            metric = user_code.load_function(metric)
+        if tunes and tolerance is None and metric == "rel_l2":
+            tolerance = DEFAULT_TOLERANCE
+        if metric == "accuracy" and not given.get("labels"):
+            raise Error("--metric accuracy needs --labels KEY, the name of the labels in the data")
+        if given.get("labels") and (given.get("data") is None or callable(metric)):
+            raise Error("--labels names a key of --data for --metric accuracy; your own metric gets the whole batch")
+        if given.get("steps") and not given.get("carry"):
+            raise Error("--steps needs --carry OUTPUT=INPUT")
+        return cls(
+            data=given.get("data"),
+            shapes=given.get("shapes") or {},
+            gate=Gate.of(tolerance, metric, given.get("atol"), given.get("rtol")),
+            labels=given.get("labels"),
+            outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs),
+            carry=Carry(dict(given["carry"]), given.get("steps") or DEFAULT_STEPS) if given.get("carry") else ONCE,
+            engine=given.get("engine"),
+            kernels=given.get("kernels"),
+            layers=bool(given.get("layers")),
+            code=(code,) if code else (),
+        )
+
+    def files(self) -> list[Path]:
+        return [*data_files(self.data), *self.code]
 
     def validate(self, model: Model) -> None:
-        self.gate.check_names(value.name for value in model.graph.outputs)
+        self.gate.check_names(self.compared(model))
+        self.carry.check(model)
         check_shapes(model, self.shapes)
         if self.shapes and self.data is not None:
             raise Error("--shape sizes synthetic inputs, so it cannot go with --data")
@@ -40,6 +86,26 @@ class Check:
         elif self.layers:
             raise Error("layers are compared by emulation; use the numpy or onnxruntime engine")
 
+    def validate_data(self, model: Model) -> None:
+        """Reads every batch once, so that bad data shows before anything is written."""
+        for batch in batches(model, self.data) if self.data is not None else ():
+            if self.labels:
+                labels_of(batch, self.labels)
+
+    def compared(self, model: Model) -> list[str]:
+        """The names of the outputs to compare."""
+        names = list(dict.fromkeys(value.name for value in model.graph.outputs))
+        for pattern in self.outputs:
+            if not Globs(pattern).match(names):
+                raise Error(f"--outputs {pattern!r} matches no output of {model.label}.{suggest(pattern, names)}")
+        chosen = Globs(self.outputs or "*")
+        return [name for name in names if chosen.match([name])]
+
+    def measures(self, model: Model) -> Measures:
+        return Measures(
+            outputs=self.compared(model), gate=self.gate, labels=self.labels, stepping=self.carry, layers=self.layers
+        )
+
     def runners(self, *models: Model) -> list[Runs]:
         if self.engine == "openvino":
             return [OpenVinoRunner(model) for model in models]
@@ -47,24 +113,36 @@ class Check:
         return [Runner(model, engine) for model in models]
 
     def batches(self, original: Runs) -> Iterable[Batch]:
-        return [synthetic_batch(original, self.shapes)] if self.data is None else batches(original.model, self.data)
+        return synthetic_batches(original, self.shapes) if self.data is None else batches(original.model, self.data)
+
+
+def check_interfaces(original: Model, converted: Model, check: Check) -> None:
+    def refuse_unless_same(what: str, first: Iterable[str], second: Iterable[str], advice: str = "") -> None:
+        if differing := set(first) ^ set(second):
+            names = ", ".join(map(repr, sorted(differing)[:5]))
+            raise Error(f"{original.label} and {converted.label} have different {what}: only one has {names}{advice}")
+
+    before, after = ([value.name for value in required_inputs(model)] for model in (original, converted))
+    refuse_unless_same("inputs", before, after)
+    refuse_unless_same("outputs", check.compared(original), check.compared(converted), "; choose some with --outputs")
 
 
 def verify(original: Model, converted: Model, check: Check) -> Verification:
-    check_interfaces(original, converted)
+    check_interfaces(original, converted, check)
     check.validate(original)
+    check.carry.check(converted)
     first, second = check.runners(original, converted)
     return judge(first, second, check.batches(first), check)
 
 
-def judge(original: Runs, converted: Runs, given: Iterable[Batch], check: Check) -> Verification:
-    found = compare(original, converted, given, check.gate, layers=check.layers)
-    failures, warnings = check.gate.findings(found.outputs)
-    if found.crash:
-        failures.insert(0, f"the converted model fails where the original runs: {found.crash}")
+def judge(
+    original: Runs, converted: Runs, given: Iterable[Batch], check: Check, memo: Memo | None = None
+) -> Verification:
+    found = compare(original, converted, given, check.measures(original.model), memo)
+    listed = findings(check.gate, found, synthetic=check.data is None)
     if check.engine == "openvino" and not cpu_has_bf16():
-        warnings.append("this CPU has no bfloat16 instructions, so OpenVINO did not compute in bfloat16")
-    _log.info("verify: %d batches, %d failures, %d warnings", found.batches, len(failures), len(warnings))
+        listed.append(Finding("this CPU has no bfloat16 instructions, so OpenVINO did not compute in bfloat16", False))
+    _log.info("verify: %d batches, %d findings", found.batches, len(listed))
     return Verification(
         original=original.model.label,
         converted=converted.model.label,
@@ -72,9 +150,10 @@ def judge(original: Runs, converted: Runs, given: Iterable[Batch], check: Check)
         gate=check.gate,
         synthetic=check.data is None,
         comparison=found,
-        failures=tuple(failures),
-        warnings=tuple(warnings),
-        inputs=(*original.model.files(), *converted.model.files(), *data_files(check.data)),
+        failures=tuple(finding.text for finding in listed if finding.fails),
+        warnings=tuple(finding.text for finding in listed if not finding.fails),
+        notes=tuple(_notes(original.model, check, found)),
+        inputs=(*original.model.files(), *converted.model.files(), *check.files()),
     )
 
 
@@ -83,3 +162,18 @@ def unverified(original: str, converted: str, gate: Gate, why: str) -> Verificat
     finding = (f"the result is unverified: {why}",)
     failures, warnings = (finding, ()) if gate.is_set else ((), finding)
     return Verification(original=original, converted=converted, gate=gate, failures=failures, warnings=warnings)
+
+
+def _notes(model: Model, check: Check, found: Comparison) -> Iterator[str]:
+    """What the verdict does not cover."""
+    if check.data is None:
+        yield (
+            "Synthetic inputs show that the model runs, and how it rounds random values. They do not prove that it is "
+            "accurate, or free of overflow, on real ones: give --data."
+        )
+    elif found.coverage and found.coverage.ruled_out:
+        count = found.coverage.never_ran
+        yield f"{count:,} converted node(s) never ran, in branches for other shapes or settings than the data has."
+    if check.carry is ONCE and (pairs := list(state_pairs(model))):
+        flags = " ".join(f"--carry {shlex.quote(f'{output.name}={into.name}')}" for output, into in pairs)
+        yield f"One step was compared, and state that is fed back can drift. To see it: {flags} --steps {DEFAULT_STEPS}"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
@@ -108,6 +109,35 @@ def assert_close(model, result, feed, tolerance=0.02, engines=ENGINES):
         actual = bf16conv.run(result.model, feed, engine=engine)
         for name in expected:
             assert rel_l2(expected[name], actual[name]) <= tolerance, (engine, name)
+
+
+def compared(first, second, name="y", **options):
+    """A report on two models whose outputs are the given batches."""
+    first, second = ([np.asarray(batch) for batch in side] for side in (first, second))
+    kind = {"f": "float", "i": "int64", "b": "bool", "U": "string"}[first[0].dtype.kind]
+    models = [parse(f"({kind}[] a, {kind}[] b) => ({kind}[] {name}) {{ {name} = Identity ({x}) }}") for x in "ab"]
+    return bf16conv.diff(*models, data=[{"a": a, "b": b} for a, b in zip(first, second, strict=True)], **options)
+
+
+def rounded(array):
+    return np.asarray(array).astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def carelessly(model):
+    """Every tensor in bfloat16, with new names and no saturation, as a simple converter would do it."""
+    out = onnx.ModelProto.FromString(model.SerializeToString())
+    for tensor in out.graph.initializer:
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            array = onnx.numpy_helper.to_array(tensor).astype(ml_dtypes.bfloat16)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
+    for info in (*out.graph.input, *out.graph.output):
+        info.type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
+    kept = {info.name for info in (*out.graph.input, *out.graph.output, *out.graph.initializer)}
+    for node in out.graph.node:
+        node.name = ""
+        for names in (node.input, node.output):
+            names[:] = [name if name in kept else f"{name}.16" for name in names]
+    return out
 
 
 def precisions(result):

@@ -2,11 +2,9 @@
 
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
-import onnx
 import pytest
-from helpers import ENGINES, convert, mlp, parse, plain_run, randn, weight
+from helpers import ENGINES, carelessly, convert, mlp, parse, plain_run, randn, weight
 
 import bf16conv
 
@@ -35,23 +33,6 @@ FAULTS = {
         {"top": np.float32(3.4e38), "zero": np.float32(0)},
     ),
 }
-
-
-def carelessly(model):
-    """Every tensor in bfloat16, with new names and no saturation, as a simple converter would do it."""
-    out = onnx.ModelProto.FromString(model.SerializeToString())
-    for tensor in out.graph.initializer:
-        if tensor.data_type == onnx.TensorProto.FLOAT:
-            array = onnx.numpy_helper.to_array(tensor).astype(ml_dtypes.bfloat16)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(array, tensor.name))
-    for info in (*out.graph.input, *out.graph.output):
-        info.type.tensor_type.elem_type = onnx.TensorProto.BFLOAT16
-    kept = {info.name for info in (*out.graph.input, *out.graph.output, *out.graph.initializer)}
-    for node in out.graph.node:
-        node.name = ""
-        for names in (node.input, node.output):
-            names[:] = [name if name in kept else f"{name}.16" for name in names]
-    return out
 
 
 @pytest.mark.parametrize("engine", ENGINES)

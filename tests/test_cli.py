@@ -103,6 +103,8 @@ def test_converting_imports_no_heavy_library_that_it_does_not_need(path):
 
 def test_the_examples_run(tmp_path):
     assert "accuracy: True" in python(ROOT / "examples" / "api.py", tmp_path / "out.onnx")
+    assert python(ROOT / "examples" / "edit_graph.py", tmp_path / "edited.onnx").startswith("PASSED")
+    assert bf16conv.run(tmp_path / "edited.onnx", {"pixels": [[0] * 64]}).keys() == {"logits", "digit"}
     explained = cli("explain", DIGITS / "model.onnx", "--rules", ROOT / "examples" / "rules.toml").stdout
     assert "float32: the logits are calibrated afterwards" in explained
 

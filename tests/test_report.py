@@ -7,17 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, mlp, parse, randn, rel_l2, saved
+from helpers import cli, compared, mlp, parse, randn, rel_l2, saved
 
 import bf16conv
-
-
-def compared(first, second, **options):
-    """A report on two models whose outputs are the given batches."""
-    first, second = ([np.asarray(batch) for batch in side] for side in (first, second))
-    kind = {"f": "float", "i": "int64", "b": "bool", "U": "string"}[first[0].dtype.kind]
-    models = [parse(f"({kind}[] a, {kind}[] b) => ({kind}[] y) {{ y = Identity ({name}) }}") for name in "ab"]
-    return bf16conv.diff(*models, data=[{"a": a, "b": b} for a, b in zip(first, second, strict=True)], **options)
 
 
 def test_metrics_accumulate_over_batches():

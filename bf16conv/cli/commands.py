@@ -49,20 +49,21 @@ def convert(
     **given: Any,
 ) -> None:
     """Convert MODEL, then verify what was written."""
-    from bf16conv import api, jobs
+    from bf16conv import jobs
     from bf16conv.options import resolve_options
 
-    needs_a_run = ("tolerance", "atol", "rtol", "layers", "html_path")
-    if no_verify and (tune or any(given[name] is not None and given[name] is not False for name in needs_a_run)):
-        raise Error(
-            "--no-verify runs nothing, so it cannot go with --tune, --tolerance, --atol, --rtol, --layers or --html"
-        )
+    needs_a_run = {"tune": tune, "html": given["html_path"], "metric": given["metric"] != "rel_l2"}
+    needs_a_run |= {name: given[name] for name in ("tolerance", "atol", "rtol", "layers", "labels", "carry")}
+    for name, value in needs_a_run.items():
+        if no_verify and value is not None and value is not False:
+            raise Error(f"--no-verify runs nothing, so it cannot go with --{name}")
     if not tune and (max_seconds is not None or save_rules):
         raise Error("--max-seconds and --save-rules need --tune")
-    if tune and given["tolerance"] is None and given["metric"] == "rel_l2":
-        given["tolerance"] = api.DEFAULT_TOLERANCE
-    check, to = _take_checking(
-        given, model=output or model.parent / f"{model.name.removesuffix('.onnx')}.bf16.onnx", rules=save_rules
+    check, to = _checking(
+        given,
+        tunes=tune,
+        model=output or model.parent / f"{model.name.removesuffix('.onnx')}.bf16.onnx",
+        rules=save_rules,
     )
     chosen = resolve_options(given)
     with working():
@@ -89,7 +90,7 @@ def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
     """Report how far BF16's outputs are from FP32's. Any two models with the same inputs and outputs will do."""
     from bf16conv import jobs
 
-    check, to = _take_checking(given)
+    check, to = _checking(given)
     with working():
         report = jobs.diff_files(fp32, bf16, rules, check, to)
     _finish(report)
@@ -152,7 +153,7 @@ def bench(fp32: Path, bf16: Path, data: Path | None, shapes: dict[str, list[int]
     from bf16conv.verify import Check
 
     with working():
-        timings, caveat = jobs.bench_files(fp32, bf16, Check(data, shapes), runtime, rounds)
+        timings, caveat = jobs.bench_files(fp32, bf16, Check(data=data, shapes=shapes), runtime, rounds)
     rows = [
         (t.name, f"{t.seconds * 1000:.3g}", f"{t.speed_up:.2f}x", f"{t.speed_up_low:.2f} to {t.speed_up_high:.2f}")
         for t in timings
@@ -162,16 +163,14 @@ def bench(fp32: Path, bf16: Path, data: Path | None, shapes: dict[str, list[int]
         say(console, note, "yellow")
 
 
-def _take_checking(given: dict[str, Any], **destinations: Path | None) -> "tuple[Check, Destinations]":
-    """Removes the options of `options.checking` from `given`."""
-    from bf16conv.compare.gate import Gate
+def _checking(
+    given: dict[str, Any], *, tunes: bool = False, **destinations: Path | None
+) -> "tuple[Check, Destinations]":
     from bf16conv.jobs import Destinations
     from bf16conv.verify import Check
 
-    to = Destinations(json=given.pop("json_path"), html=given.pop("html_path"), **destinations)
-    gate = Gate.of(*(given.pop(name) for name in ("tolerance", "metric", "atol", "rtol")))
-    layers = given.pop("layers") or to.html is not None
-    return Check(given.pop("data"), given.pop("shapes"), gate, given.pop("engine"), layers=layers), to
+    to = Destinations(json=given["json_path"], html=given["html_path"], **destinations)
+    return Check.of(given | {"layers": given["layers"] or to.html is not None}, tunes=tunes), to
 
 
 def _finish(report: "Content") -> None:

@@ -52,6 +52,14 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ..
     return shapes
 
 
+def _carried(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
+    pairs = [text.partition("=")[::2] for text in texts]
+    for text, names in zip(texts, pairs, strict=True):
+        if not all(names):
+            raise click.BadParameter(f"{text!r} is not OUTPUT=INPUT, such as new_state=state")
+    return dict(pairs) or None
+
+
 def _tolerances(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, float] | None:
     limits = {}
     for text in texts:
@@ -87,11 +95,18 @@ checking: Callable[[Any], Any] = _together(
     click.option("--tolerance", multiple=True, metavar="[OUTPUT=]X", callback=_tolerances, help="Fail beyond this."),
     click.option(
         "--metric",
-        type=click.Choice(["rel_l2", "cosine", "max_abs", "top1"]),
         default="rel_l2",
         show_default=True,
-        help="What the tolerance bounds; for cosine and top1, from below.",
+        metavar="NAME|FILE.py:FUNCTION",
+        help="What the tolerance bounds: rel_l2, max_abs; cosine, top1 (from below); or the drop in accuracy or in "
+        "your own score.",
     ),
+    click.option("--labels", metavar="KEY", help="The labels' name in the data; reports both models' accuracy."),
+    click.option("--outputs", multiple=True, metavar="GLOB", help="Compare only these outputs."),
+    click.option(
+        "--carry", multiple=True, metavar="OUTPUT=INPUT", callback=_carried, help="Feed this output back at each step."
+    ),
+    click.option("--steps", type=click.IntRange(min=1), metavar="N", help="How often --carry runs.  [default: 100]"),
     click.option("--atol", type=float, help="Fail if any |bf16 - fp32| > atol + rtol * |fp32|."),
     click.option("--rtol", type=float, help="See --atol. The one not given is 0."),
     click.option(

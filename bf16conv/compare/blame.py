@@ -8,6 +8,7 @@ import numpy as np
 
 from bf16conv.compare.effects import Prober, Suspect
 from bf16conv.compare.fixes import Fixer
+from bf16conv.compare.layers import Layers
 from bf16conv.compare.local import Local, survey
 from bf16conv.compare.rounding import Rounding, find_roundings
 from bf16conv.execute.runner import Feed, Runner
@@ -35,10 +36,9 @@ class Culprit:
 
 
 def blame(
-    original: Runner,
-    converted: Runner,
-    pairs: dict[Node, Node],
+    traced: Layers,
     feeds: list[Feed],
+    outputs: list[str],
     error: float,
     first_non_finite: Node | None,
 ) -> tuple[list[Culprit], dict[Node, float]]:
@@ -46,14 +46,15 @@ def blame(
 
     `first_non_finite` is given if it broke an output.
     """
-    roundings = find_roundings(pairs, converted)
+    original, scales = traced.original, dict.fromkeys(outputs, 1.0)
+    roundings = find_roundings(traced.pairs, traced.converted)
     errors = survey(original, roundings, feeds[:1]).errors
     suspects = {
         node: Suspect({node: roundings[node].override(roundings[node].own)}, max(local.own, local.amplified))
         for node, local in errors.items()
         if local.own
     }
-    prober = Prober(original, feeds[:1])
+    prober = Prober(original, feeds[:1], scales)
     prober.measure(list(suspects.values()), _RUNS, confirm=_CONFIRMED)
     effects = {node: suspect.effect for node, suspect in suspects.items() if suspect.confirmed and suspect.effect}
     if breaker := math.inf not in effects.values() and first_non_finite:  # no one node does it alone
@@ -69,7 +70,7 @@ def blame(
         at_output = causes[node][0] in {"output rounding", "cancellation", "overflow"}
         fixes[node] = [node, *(_rounding_again(node, consumers) if at_output else ())]
     cancelling = _CANCELLING * error < math.hypot(*effects.values()) < math.inf
-    judging = Prober(original, feeds) if cancelling else prober  # one batch is too few to choose among fixes
+    judging = Prober(original, feeds, scales) if cancelling else prober  # one batch is too few to choose among fixes
     after = Fixer(original.model, roundings, judging).in_turn(fixes, cancelling=cancelling)
     op_names = {name for node in original.model.graph.walk() for name in (node.op, *node.origin_ops)}
     culprits = [

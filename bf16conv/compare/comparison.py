@@ -1,29 +1,27 @@
 """Runs two models on the same batches and collects how they differ."""
 
 import math
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any
+
+import numpy as np
 
 from bf16conv import progress
 from bf16conv.compare.blame import Culprit, blame
+from bf16conv.compare.classes import Classes, classes_of
+from bf16conv.compare.coverage import Coverage, coverage
+from bf16conv.compare.drift import Drift, StepError
 from bf16conv.compare.gate import Gate
 from bf16conv.compare.layers import Layer, Layers
 from bf16conv.compare.metrics import Difference, OutputError
-from bf16conv.compare.pairing import pair_nodes
-from bf16conv.errors import Error, ExecutionError, NoKernelError
-from bf16conv.execute.batches import Batch, required_inputs
-from bf16conv.execute.runner import Feed, Runner
-from bf16conv.execute.synthetic import Shapes, candidates
-from bf16conv.model.graph import Model
+from bf16conv.compare.task import Accuracy, OwnScore, TaskScore
+from bf16conv.errors import ExecutionError, NoKernelError
+from bf16conv.execute.batches import Batch
+from bf16conv.execute.runner import Feed, Runner, Runs
+from bf16conv.execute.stepping import ONCE, Outputs, Stepping
 
 _BLAMED_BATCHES = 2
-
-
-class Runs(Protocol):
-    model: Model
-
-    def run(self, feed: Feed) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,79 +29,139 @@ class Comparison:
     outputs: tuple[OutputError, ...] = ()
     batches: int = 0
     crash: str | None = None  # the converted model failed where the original ran
+    task: TaskScore | None = None
+    steps: tuple[StepError, ...] = ()
+    coverage: Coverage | None = None  # None if every converted node ran
     layers: tuple[Layer, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     first_non_finite: str | None = None
 
-
-def check_interfaces(original: Model, converted: Model) -> None:
-    sides = (
-        ("inputs", required_inputs(original), required_inputs(converted)),
-        ("outputs", original.graph.outputs, converted.graph.outputs),
-    )
-    for what, first, second in sides:
-        if differing := {value.name for value in first} ^ {value.name for value in second}:
-            names = ", ".join(map(repr, sorted(differing)[:5]))
-            raise Error(f"{original.label} and {converted.label} have different {what}: only one has {names}")
+    def gated_score(self, gate: Gate) -> float | None:
+        """The figure that the tolerance bounds."""
+        if not gate.judges_a_task:
+            return gate.worst(self.outputs)
+        return None if not self.task else math.inf if math.isnan(self.task.drop) else self.task.drop
 
 
-def synthetic_batch(original: Runs, shapes: Shapes) -> Batch:
-    """The first candidate that the original runs."""
-    failure = None
-    for batch in candidates(original.model, shapes):
-        try:
-            original.run(batch.feed)
-        except NoKernelError:
-            raise
-        except ExecutionError as error:
-            failure = failure or error
-        else:
-            return batch
-    raise ExecutionError(f"no valid synthetic input was found; give --data or --shape. {failure}")
+@dataclass(frozen=True, kw_only=True)
+class Measures:
+    """What to compare."""
+
+    outputs: list[str]
+    gate: Gate
+    labels: str | None = None
+    stepping: Stepping = ONCE
+    layers: bool = False
+
+
+class Memo:
+    """The original's outputs for batches that are compared many times, while they fit in memory."""
+
+    def __init__(self, room: int = 0) -> None:
+        self._room = room
+        self._outputs: dict[tuple[int, int], tuple[Batch, Outputs]] = {}
+
+    def run(self, original: Runs, batch: Batch, step: int, feed: Feed) -> Outputs:
+        if (id(batch), step) in self._outputs:
+            return self._outputs[id(batch), step][1]
+        outputs = original.run(feed)
+        self._room -= 1 + sum(held.nbytes for held in outputs.values() if isinstance(held, np.ndarray))
+        if self._room >= 0:
+            self._outputs[id(batch), step] = (batch, outputs)  # holding the batch keeps its id from being reused
+        return outputs
+
+
+class _Crash(Exception):
+    """The converted model failed on a feed."""
 
 
 def compare(
-    original: Runs, converted: Runs, batches: Iterable[Batch], gate: Gate, *, layers: bool = False
+    original: Runs, converted: Runs, batches: Iterable[Batch], measures: Measures, memo: Memo | None = None
 ) -> Comparison:
-    count, crash = 0, None
-    differences = {value.name: Difference(closeness=gate.closeness) for value in original.model.graph.outputs}
-    pairs, tracer = {}, None
-    if layers:
-        assert isinstance(original, Runner) and isinstance(converted, Runner), "only emulation shows the layers"
-        pairs = pair_nodes(original.model, converted.model)
-        tracer = Layers(original, converted, pairs)
-    worst: list[tuple[float, Feed]] = []
+    comparer = _Comparer(original, converted, measures, memo or Memo())
     for batch in batches:
-        progress.advance("Comparing batches", count, len(batches) if isinstance(batches, Sized) else None)
+        progress.advance("Comparing batches", comparer.batches, len(batches) if isinstance(batches, Sized) else None)
         try:
-            expected, actual = (
-                tracer.run(batch.feed) if tracer else (original.run(batch.feed), converted.run(batch.feed))
-            )
+            comparer.add(batch)
+        except _Crash as crash:
+            return comparer.result(f"{batch.label}: {crash}")
+    return comparer.result(None)
+
+
+class _Comparer:
+    def __init__(self, original: Runs, converted: Runs, measures: Measures, memo: Memo) -> None:
+        self._original, self._converted, self._measures, self._memo = original, converted, measures, memo
+        gate, values = measures.gate, {value.name: value for value in original.model.graph.outputs}
+        classes = {
+            name: Classes.YES if gate.metric == "top1" else classes_of(values[name]) for name in measures.outputs
+        }
+        self._differences = {name: Difference(closeness=gate.closeness, classes=classes[name]) for name in classes}
+        self._task: OwnScore | Accuracy | None = OwnScore(gate.score) if gate.score else None
+        if measures.labels and not self._task:
+            self._task = Accuracy(measures.labels, sorted(classes, key=lambda name: classes[name].value))
+        self._drift = Drift()
+        self._tracer: Layers | None = None
+        if measures.layers:
+            assert isinstance(original, Runner) and isinstance(converted, Runner), "only emulation shows the layers"
+            self._tracer = Layers(original, converted)
+        self._worst: list[tuple[float, Feed]] = []  # the feeds to blame on, with their errors
+        self.batches = 0
+
+    def add(self, batch: Batch) -> None:
+        stepping = self._measures.stepping
+        for step, feed, expected, actual in self._steps(batch):
+            if stepping.steps > 1:
+                self._drift.add(step, expected, actual, self._measures.outputs)
+            if stepping.is_reported(step):
+                error = max(d.add(expected[name], actual[name], batch.label) for name, d in self._differences.items())
+                self._worst = sorted([*self._worst, (error, feed)], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
+            if self._task and step == stepping.steps - 1:
+                self._task.add(batch, expected, actual)
+        self.batches += 1
+
+    def result(self, crash: str | None) -> Comparison:
+        original, converted = self._original, self._converted
+        entered = converted.entered if isinstance(converted, Runner) and not crash else None
+        found = Comparison(
+            outputs=tuple(d.result(name) for name, d in self._differences.items()) if self.batches else (),
+            batches=self.batches,
+            crash=crash,
+            task=self._task.result() if self._task and self.batches else None,
+            steps=self._drift.result(),
+            coverage=None if entered is None else coverage(original.model, converted.model, entered),
+        )
+        if not self._tracer or not self._worst:
+            return found
+        first = self._tracer.first_non_finite
+        broke = any(output.new_nan or output.new_inf for output in found.outputs)
+        feeds, error = [feed for _, feed in self._worst], self._worst[0][0]
+        culprits, local = blame(self._tracer, feeds, self._measures.outputs, error, first if broke else None)
+        layers = self._tracer.results(local)
+        return replace(
+            found, culprits=tuple(culprits), layers=tuple(layers), first_non_finite=first.id if first else None
+        )
+
+    def _steps(self, batch: Batch) -> Iterator[tuple[int, Feed, Outputs, Outputs]]:
+        """The original's feed and both models' outputs at each step."""
+        stepping = self._measures.stepping
+        feeds: tuple[Feed, Feed] = batch.feed, batch.feed
+        for step in range(stepping.steps):
+            expected, actual = self._run(batch, step, feeds)
+            yield step, feeds[0], expected, actual
+            if step + 1 < stepping.steps:
+                feeds = stepping.next_feed(feeds[0], expected, expected), stepping.next_feed(feeds[1], actual, expected)
+
+    def _run(self, batch: Batch, step: int, feeds: tuple[Feed, Feed]) -> tuple[Outputs, Any]:
+        try:
+            if self._tracer and self._measures.stepping.is_reported(step):
+                return self._tracer.run(*feeds)
+            return self._memo.run(self._original, batch, step, feeds[0]), self._converted.run(feeds[1])
         except NoKernelError:
             raise
         except ExecutionError as error:
             try:
-                original.run(batch.feed)
-            except ExecutionError as failure:
-                raise ExecutionError(f"{batch.label}: {failure}") from failure
-            crash, worst = f"{batch.label}: {error}", [(math.inf, batch.feed)]
-            break
-        count += 1
-        error_here = max(differences[name].add(expected[name], actual[name], batch.label) for name in differences)
-        worst = sorted([*worst, (error_here, batch.feed)], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
-        del expected, actual  # before the next batch's outputs exist
-    outputs = tuple(difference.result(name) for name, difference in differences.items()) if count else ()
-    found = Comparison(outputs=outputs, batches=count, crash=crash)
-    if not (tracer and worst and isinstance(original, Runner) and isinstance(converted, Runner)):
-        return found
-    first = tracer.first_non_finite
-    broke = any(output.new_nan or output.new_inf for output in outputs)
-    culprits, local = blame(
-        original, converted, pairs, [feed for _, feed in worst], worst[0][0], first if broke else None
-    )
-    return replace(
-        found,
-        culprits=tuple(culprits),
-        layers=tuple(tracer.results(local)),
-        first_non_finite=first.id if first else None,
-    )
+                self._original.run(feeds[0])
+            except ExecutionError as failure:  # then the data is to blame
+                raise ExecutionError(f"{batch.label}{f', step {step + 1}' if step else ''}: {failure}") from failure
+            self._worst = [(math.inf, feeds[0])]
+            raise _Crash(error) from error

@@ -33,10 +33,10 @@ class Prober:
         self,
         runner: Runner,
         feeds: Sequence[Feed],
-        scales: Mapping[str, float] | None = None,
+        scales: Mapping[str, float],
         checkpoint: Callable[[], None] = lambda: None,
     ) -> None:
-        """An output's error counts divided by its scale. `checkpoint` may raise to end the work."""
+        """The outputs in `scales` count, each divided by its scale. `checkpoint` may raise to end the work."""
         self._runner, self._feeds, self._scales, self._checkpoint = runner, feeds, scales, checkpoint
         self._references = [runner.finish(runner.start(feed, by_node=True)) for feed in feeds]
         segments = runner.segments(runner.model.graph, by_node=True)
@@ -97,8 +97,7 @@ class Prober:
         return totals
 
     def _error(self, reference: dict[str, Any], outputs: dict[str, Any]) -> float:
-        scales = self._scales or dict.fromkeys(reference, 1.0)
-        return max(relative_error(reference[name], outputs[name]) / scale for name, scale in scales.items())
+        return max(relative_error(reference[name], outputs[name]) / scale for name, scale in self._scales.items())
 
 
 def split(suspects: list[Suspect], parts: int) -> list[list[Suspect]]:

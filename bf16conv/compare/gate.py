@@ -1,17 +1,20 @@
-"""Decides whether errors are acceptable."""
+"""What the user will accept: a metric and its tolerance."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 
 from bf16conv.compare.metrics import OutputError
+from bf16conv.compare.task import Score
 from bf16conv.errors import Error, suggest
+from bf16conv.frozen import FrozenDict
 
-METRICS = ("rel_l2", "cosine", "max_abs", "top1")
-WARN_ABOVE, FAIL_ABOVE = 0.02, 0.25  # with no tolerance
+OUTPUT_METRICS = ("rel_l2", "cosine", "max_abs", "top1")  # measured on each output
+TASK_METRICS = ("accuracy",)  # measured on the model; the tolerance is how far the score may drop
+FROM_BELOW = {"cosine", "top1"}
 EVERY_OUTPUT = "*"
-_HIGHER_IS_BETTER = {"cosine", "top1"}
+DEFAULT_TOLERANCE = 0.01  # of tuning, and of a task's score
 
 Tolerance = float | Mapping[str, float]
 
@@ -19,36 +22,48 @@ Tolerance = float | Mapping[str, float]
 @dataclass(frozen=True)
 class Gate:
     metric: str = "rel_l2"
-    limits: Mapping[str, float] = field(default_factory=dict)
-    closeness: tuple[float, float] | None = None
-    only_faults: bool = False  # something else judges the size of the error
+    limits: Mapping[str, float] = field(default_factory=dict)  # by output
+    closeness: tuple[float, float] | None = None  # atol and rtol
+    score: Score | None = None  # the user's own metric
 
     @classmethod
     def of(
-        cls, tolerance: Tolerance | None, metric: str, atol: float | None = None, rtol: float | None = None
+        cls, tolerance: Tolerance | None, metric: str | Score, atol: float | None = None, rtol: float | None = None
     ) -> "Gate":
-        if metric not in METRICS:
-            raise Error(f"unknown metric {metric!r}.{suggest(metric, METRICS) or ' Use one of ' + ', '.join(METRICS)}")
-        limits = (
-            {}
-            if tolerance is None
-            else dict(tolerance)
-            if isinstance(tolerance, Mapping)
-            else {EVERY_OUTPUT: tolerance}
-        )
-        for limit in (*limits.values(), atol or 0, rtol or 0):
-            if not isinstance(limit, Real) or not 0 <= float(limit) < math.inf:
+        score, name = (metric, getattr(metric, "__name__", "the score")) if callable(metric) else (None, metric)
+        known = (*OUTPUT_METRICS, *TASK_METRICS)
+        if not score and name not in known:
+            hint = suggest(name, known) or f" Use one of {', '.join(known)}, or FILE.py:FUNCTION."
+            raise Error(f"unknown metric {name!r}.{hint}")
+        given = {EVERY_OUTPUT: tolerance} if isinstance(tolerance, Real) else tolerance or {}
+        assert isinstance(given, Mapping)
+        for limit in (*given.values(), atol or 0, rtol or 0):
+            if not 0 <= float(limit) < math.inf:
                 raise Error(f"a tolerance must be a number from 0 up, not {limit!r}")
-        limits = {name: float(limit) for name, limit in limits.items()}
-        if metric in _HIGHER_IS_BETTER and max(limits.values(), default=0) > 1:
-            raise Error(f"a tolerance on {metric} is the least that it may be, so it cannot be over 1")
-        if metric != "rel_l2" and not limits:
-            raise Error(f"the metric {metric} needs a tolerance")
-        return cls(metric, limits, None if atol is None and rtol is None else (atol or 0.0, rtol or 0.0))
+        limits = {output: float(limit) for output, limit in given.items()}
+        if score or name in TASK_METRICS:
+            if limits.keys() - {EVERY_OUTPUT}:
+                raise Error(f"with the metric {name}, the tolerance is one number: how far the score may fall")
+            limits = limits or {EVERY_OUTPUT: DEFAULT_TOLERANCE}
+        elif name in FROM_BELOW and max(limits.values(), default=0) > 1:
+            raise Error(f"a tolerance on {name} is the least that it may be, so it cannot be over 1")
+        elif name != "rel_l2" and not limits:
+            raise Error(f"the metric {name} needs a tolerance")
+        closeness = None if atol is None and rtol is None else (float(atol or 0), float(rtol or 0))
+        return cls(name, FrozenDict(limits), closeness, score)
 
     @property
     def is_set(self) -> bool:
         return bool(self.limits or self.closeness)
+
+    @property
+    def judges_a_task(self) -> bool:
+        return self.score is not None or self.metric in TASK_METRICS
+
+    @property
+    def from_below(self) -> bool:
+        """The tolerance is the least that the figure may be."""
+        return self.metric in FROM_BELOW and not self.score
 
     def check_names(self, outputs: Iterable[str]) -> None:
         names = [EVERY_OUTPUT, *outputs]
@@ -57,71 +72,27 @@ class Gate:
                 raise Error(f"the tolerance names {name!r}, which is no output.{suggest(name, names)}")
 
     def limit(self, name: str) -> float | None:
-        return self.limits.get(name, self.limits.get(EVERY_OUTPUT))
+        """On one output."""
+        return None if self.judges_a_task else self.limits.get(name, self.limits.get(EVERY_OUTPUT))
 
     def value(self, output: OutputError) -> float | None:
         """The gated figure. An integer, boolean or string output is judged by its share of mismatches."""
+        if self.judges_a_task:
+            return None
         if output.mismatches is not None and not (self.metric == "max_abs" and output.max_abs is not None):
             share = output.mismatches / max(output.elements, 1)
-            return 1 - share if self.metric in _HIGHER_IS_BETTER else share
+            return 1 - share if self.from_below else share
         found: float | None = getattr(output, self.metric)
         return found
 
     def worst(self, outputs: Iterable[OutputError]) -> float | None:
         """The tolerance that all outputs would just pass."""
         values = [value for output in outputs if (value := self.value(output)) is not None]
-        return (min if self.metric in _HIGHER_IS_BETTER else max)(values, default=None)
+        return (min if self.from_below else max)(values, default=None)
 
-    def excess(self, outputs: Iterable[OutputError]) -> float:
-        """The largest loss as a multiple of what is allowed; the outputs pass if it is at most 1."""
-        worst = 0.0
-        for output in outputs:
-            value, limit = self.value(output), self.limit(output.name)
-            if faults(output) or output.not_close or (limit is None and self._unlimited(output) > FAIL_ABOVE):
-                return math.inf
-            if value is not None and limit is not None:
-                loss, allowed = (1 - value, 1 - limit) if self.metric in _HIGHER_IS_BETTER else (value, limit)
-                worst = max(worst, loss / allowed if allowed else (loss > 0) + loss)
-        return worst
-
-    def findings(self, outputs: Sequence[OutputError]) -> tuple[list[str], list[str]]:
-        """What fails, and what only warns."""
-        failures: list[str] = []
-        warnings: list[str] = []
-        if outputs and not any(output.elements or faults(output) for output in outputs):
-            (failures if self.is_set else warnings).append("every output is empty, so nothing was compared")
-        for output in outputs:
-            name, value, limit = repr(output.name), self.value(output), self.limit(output.name)
-            what = "the share of mismatches" if output.mismatches is not None else "the relative error"
-            if broken := faults(output):
-                failures.append(f"{name}: {broken}")
-            elif output.not_close or (self.closeness and output.mismatches and output.max_abs is None):
-                count = output.not_close or output.mismatches
-                failures.append(f"{name}: {count:,} of {output.elements:,} values are beyond atol + rtol * |fp32|")
-            elif limit is not None and value is not None:
-                if self.excess([output]) > 1:
-                    label = what if self.metric == "rel_l2" else self.metric
-                    failures.append(f"{name}: {label} is {value:.4g}, which misses the tolerance of {limit:g}")
-            elif output.elements and output.old_non_finite == output.elements:
-                (failures if limit is not None else warnings).append(
-                    f"{name}: float32 has no finite value to compare with"
-                )
-            elif limit is not None and output.elements and (output.name in self.limits or self.worst(outputs) is None):
-                failures.append(f"{name}: has no class axis, so top1 cannot be measured")
-            elif (error := self._unlimited(output)) > WARN_ABOVE:
-                bound = FAIL_ABOVE if error > FAIL_ABOVE else WARN_ABOVE
-                (failures if error > FAIL_ABOVE else warnings).append(
-                    f"{name}: {what} is {error:.1%}, over {bound:.0%}"
-                )
-        return failures, warnings
-
-    def _unlimited(self, output: OutputError) -> float:
-        """The error that the default bounds apply to."""
-        return 0.0 if self.closeness or self.only_faults else Gate().value(output) or 0.0
-
-
-def faults(output: OutputError) -> str:
-    """What no tolerance forgives."""
-    counts = ((output.new_nan, "new NaN"), (output.new_inf, "new Inf"), (output.lost_inf, "Inf lost"))
-    found = [f"{count:,} {what}" for count, what in counts if count]
-    return ", ".join([f"the shape {output.shape_change}", *found] if output.shape_change else found)
+    def excess(self, value: float, limit: float) -> float:
+        """The loss as a multiple of what is allowed; it passes up to 1."""
+        loss, allowed = (1 - value, 1 - limit) if self.from_below else (value, limit)
+        if self.judges_a_task:
+            loss = max(loss - 1e-12, 0)  # in floats, 0.93 - 0.92 is a little over 0.01
+        return loss / allowed if allowed else (loss > 0) + loss

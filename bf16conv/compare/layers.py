@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from bf16conv.compare.metrics import Difference
-from bf16conv.compare.pairing import pair_values
+from bf16conv.compare.pairing import pair_nodes, pair_values
 from bf16conv.execute.runner import Feed, Runner
 from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import Node, Value
@@ -32,17 +32,18 @@ class Layer:
 
 
 class Layers:
-    def __init__(self, original: Runner, converted: Runner, pairs: dict[Node, Node]) -> None:
-        self._original, self._converted = original, converted
-        self._twin = pair_values(original.model, converted.model, pairs)
+    def __init__(self, original: Runner, converted: Runner) -> None:
+        self.original, self.converted = original, converted
+        self.pairs = pair_nodes(original.model, converted.model)
+        self._twin = pair_values(original.model, converted.model, self.pairs)
         self._wanted = set(self._twin.values())
         self._differences: dict[Value, Difference] = {}
         self.first_non_finite: Node | None = None
 
-    def run(self, feed: Feed) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Accumulates one batch, and returns both models' outputs."""
-        first, second = (runner.start(feed, by_node=True) for runner in (self._original, self._converted))
-        ahead = self._original.events(first)
+    def run(self, feed: Feed, own_feed: Feed) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Accumulates one batch, and returns both models' outputs. `own_feed` has the converted model's state."""
+        first, second = self.original.start(feed, by_node=True), self.converted.start(own_feed, by_node=True)
+        ahead = self.original.events(first)
         waiting: defaultdict[Value, deque[Any]] = defaultdict(deque)  # a body makes a tensor once an iteration
 
         def reference(value: Value) -> bool:
@@ -52,7 +53,7 @@ class Layers:
                         waiting[made].append(held)
             return bool(waiting[value])
 
-        for node, _, outputs in self._converted.events(second):
+        for node, _, outputs in self.converted.events(second):
             for value, held in zip(node.outputs, outputs, strict=False):
                 if value and (twin := self._twin.get(value)) and reference(twin):
                     if value not in self._differences:
@@ -62,7 +63,7 @@ class Layers:
                     if not self.first_non_finite and (difference.new_nan or difference.new_inf):
                         self.first_non_finite = twin.producer
         deque(ahead, maxlen=0)
-        return self._original.finish(first), self._converted.finish(second)
+        return self.original.finish(first), self.converted.finish(second)
 
     def results(self, local_errors: dict[Node, float]) -> list[Layer]:
         layers = []

@@ -1,12 +1,15 @@
 """How far one tensor is from its reference, accumulated in float64 over any number of batches."""
 
 import math
+import textwrap
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from bf16conv.compare.classes import Classes
+from bf16conv.compare.parts import Part, Parts
 from bf16conv.frozen import FrozenDict
 from bf16conv.numerics import BFLOAT16, Array, is_real, widen
 
@@ -31,11 +34,27 @@ class OutputError:
     new_nan: int
     new_inf: int
     lost_inf: int
+    lost_nan: int
     old_non_finite: int
     shape_change: str | None
+    type_change: str | None
     worst_batch: str | None
     worst_rel_l2: float | None
+    parts: tuple[Part, ...]
     histogram: dict[int, int] = field(repr=False)
+
+    @property
+    def faults(self) -> str:
+        """What no tolerance forgives."""
+        changes = {"the type": self.type_change, "the shape": self.shape_change}
+        counts = {
+            "new NaN": self.new_nan,
+            "new Inf": self.new_inf,
+            "Inf lost": self.lost_inf,
+            "NaN lost": self.lost_nan,
+        }
+        found = [f"{what} {change}" for what, change in changes.items() if change]
+        return ", ".join([*found, *(f"{count:,} {what}" for what, count in counts.items() if count)])
 
 
 @dataclass(slots=True)
@@ -60,22 +79,28 @@ class Spread:
 
 
 class Difference:
-    def __init__(self, *, interior: bool = False, closeness: tuple[float, float] | None = None) -> None:
+    def __init__(
+        self, *, interior: bool = False, closeness: tuple[float, float] | None = None, classes: Classes = Classes.NO
+    ) -> None:
         """Inside a model, a mask that was saturated is still the same mask. `closeness` is (atol, rtol)."""
-        self._interior, self._closeness = interior, closeness
+        self._interior, self._closeness, self._classes = interior, closeness, classes
+        self._parts = None if interior else Parts(classes)
         self.reference, self.other = Spread(), Spread()
-        self.elements = self.compared = self.new_nan = self.new_inf = self.lost_inf = self.old_non_finite = 0
+        self.elements = self.compared = self.new_nan = self.new_inf = self.lost_inf = self.lost_nan = (
+            self.old_non_finite
+        ) = 0
         self.noise = self._product = self._absolute = self._largest = 0.0
         self._not_close = self._rows = self._top1 = 0
         self._top5: int | None = None
         self.mismatches: int | None = None
         self.shape_change: str | None = None
+        self.type_change: str | None = None
         self._worst: tuple[float, str] | None = None
         self._exponents: Counter[int] = Counter()
 
     @property
     def broken(self) -> bool:
-        return bool(self.new_nan or self.new_inf or self.lost_inf or self.shape_change)
+        return bool(self.new_nan or self.new_inf or self.lost_inf or self.shape_change or self.type_change)
 
     @property
     def rel_l2(self) -> float:
@@ -86,42 +111,50 @@ class Difference:
         before = (self.noise, self.reference.squares, self.new_nan + self.new_inf + self.lost_inf)
         first, second = _tensors(reference), _tensors(other)
         shapes = [[list(tensor.shape) for tensor in side] for side in (first, second)]
-        if shapes[0] != shapes[1]:
+        if (kinds := (_kind(reference), _kind(other)))[0] != kinds[1]:
+            self.type_change = self.type_change or " became ".join(textwrap.shorten(kind, 80) for kind in kinds)
+            error = math.inf
+        elif shapes[0] != shapes[1]:
             was, now = (side[0] if len(side) == 1 else side[:4] for side in shapes)
             self.shape_change = self.shape_change or f"{was} became {now}"
             error = math.inf
         else:
             for a, b in zip(first, second, strict=True):
-                self._add_tensor(a, b)
+                self._add_tensor(a, b, label)
             error = _ratio(self.noise - before[0], self.reference.squares - before[1])
             error = math.inf if self.new_nan + self.new_inf + self.lost_inf > before[2] else error
         if self._worst is None or error > self._worst[0]:
             self._worst = (error, label)
         return error
 
-    def _add_tensor(self, a: Array, b: Array) -> None:
+    def _add_tensor(self, a: Array, b: Array, label: str) -> None:
         self.elements += a.size
-        if not is_real(a.dtype) or not is_real(b.dtype):
-            self.mismatches = (self.mismatches or 0) + int(np.count_nonzero(a != b))
-            if a.dtype.kind in "OUS" or b.dtype.kind in "OUS":
-                return
-        elif not self._interior:
+        if self._parts:
+            self._parts.add(a, b, label)
+        if is_real(a.dtype):
             self._rank(a, b)
+        else:
+            self.mismatches = (self.mismatches or 0) + int(np.count_nonzero(a != b))
+            if a.dtype.kind in "OUS":
+                return
         a, b = a.reshape(-1), b.reshape(-1)
         with np.errstate(all="ignore"):
             for start in range(0, a.size, _CHUNK):
-                self._add_chunk(
-                    a[start : start + _CHUNK].astype(np.float64), b[start : start + _CHUNK].astype(np.float64)
-                )
+                self._add_chunk(a[start : start + _CHUNK], b[start : start + _CHUNK])
 
     def _add_chunk(self, a: Array, b: Array) -> None:
+        # Past 2**53, integers that differ become one float64.
+        exact = (
+            np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64) if a.dtype.kind in "iu" else None
+        )
+        a, b = a.astype(np.float64), b.astype(np.float64)
         squares = (a @ a, b @ b)
         if not squares[0] + squares[1] < BFLOAT16.saturation**2:
             a, b = self._ordinary(a, b)
             squares = (a @ a, b @ b)
         if not a.size:
             return
-        error = a - b
+        error = a - b if exact is None else exact.astype(np.float64)
         self.compared += a.size
         self.noise += float(error @ error)
         for spread, values, energy in zip((self.reference, self.other), (a, b), squares, strict=True):
@@ -151,21 +184,22 @@ class Difference:
         self.new_nan += int(np.count_nonzero(np.isnan(b) & ~np.isnan(a)))
         self.new_inf += int(np.count_nonzero(np.isinf(b) & finite))
         self.lost_inf += int(np.count_nonzero(np.isinf(a) & (a != b) & ~np.isnan(b) & ~masked))
+        self.lost_nan += int(np.count_nonzero(np.isnan(a) & ~np.isnan(b)))
         self.old_non_finite += int(np.count_nonzero(~finite))
         kept = finite & np.isfinite(b) & ~masked
         return a[kept], b[kept]
 
     def _rank(self, a: Array, b: Array) -> None:
-        """Classes lie along the last axis of a matrix or a sequence, and along the channels of an image."""
-        axis = -1 if a.ndim < 4 else 1
-        if a.ndim < 2 or a.shape[axis] < 2 or not a.size:
+        axis = self._classes.axis(a.ndim)
+        if axis is None or a.shape[axis] < 2 or not a.size:
             return
-        best = a.argmax(axis, keepdims=True)
+        best, found = a.argmax(axis, keepdims=True), b.argmax(axis, keepdims=True)
+        names_a_class = ~np.isnan(np.take_along_axis(b, found, axis))  # argmax takes the first NaN for the best
         self._rows += best.size
-        self._top1 += int(np.count_nonzero(best == b.argmax(axis, keepdims=True)))
+        self._top1 += int(np.count_nonzero((best == found) & names_a_class))
         if a.shape[axis] > 5:
             score = np.take_along_axis(b, best, axis)
-            within = ((b > score).sum(axis, keepdims=True) < 5) & ~np.isnan(score)
+            within = ((b > score).sum(axis, keepdims=True) < 5) & names_a_class
             self._top5 = (self._top5 or 0) + int(np.count_nonzero(within))
 
     def result(self, name: str) -> OutputError:
@@ -193,8 +227,11 @@ class Difference:
             new_nan=self.new_nan,
             new_inf=self.new_inf,
             lost_inf=self.lost_inf,
+            lost_nan=self.lost_nan,
             old_non_finite=self.old_non_finite,
             shape_change=self.shape_change,
+            type_change=self.type_change,
+            parts=self._parts.worst() if self._parts else (),
             worst_batch=self._worst[1] if self._worst else None,
             worst_rel_l2=self._worst[0] if self._worst else None,
             histogram=FrozenDict(sorted(self._exponents.items())),
@@ -218,6 +255,18 @@ def relative_error(reference: Any, other: Any) -> float:
 def _ratio(noise: float, signal: float) -> float:
     ratio = math.sqrt(noise / signal) if signal > 0 else math.inf if noise > 0 else 0.0
     return math.inf if math.isnan(ratio) else ratio
+
+
+def _kind(value: Any) -> str:
+    """What a caller gets, apart from shapes and the widths of floats."""
+    if isinstance(value, list):
+        return f"a sequence of {_kind(value[0])}" if value else "an empty sequence"
+    if isinstance(value, dict):
+        return f"a map with the labels {', '.join(map(str, sorted(value)))}"
+    if value is None:
+        return "nothing"
+    dtype = np.asarray(value).dtype
+    return "float" if is_real(dtype) else "string" if dtype.kind in "OUS" else dtype.name
 
 
 def _tensors(value: Any) -> list[Array]:

@@ -3,7 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -48,9 +48,18 @@ class State:
         return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides)
 
 
+class Runs(Protocol):
+    """An emulation, or a real runtime."""
+
+    model: Model
+
+    def run(self, feed: Feed) -> dict[str, Any]: ...
+
+
 class Runner:
     def __init__(self, model: Model, engine: Engine) -> None:
         self.model, self.engine = model, engine
+        self.entered: set[Graph] = set()  # the bodies that have run
         self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
         self._stored: dict[Value, Any] = {}
         self._kernels: dict[Node, Kernel] = {}
@@ -154,6 +163,7 @@ class Runner:
         yield Event(node, inputs, outputs)
 
     def _call(self, body: Graph, inputs: list[Any], state: State) -> Generator[Event, None, list[Any]]:
+        self.entered.add(body)
         state.values.update(zip(body.inputs, inputs, strict=True))
         for segment in self.segments(body, state.by_node):
             yield from self._segment(segment, state)

@@ -23,14 +23,17 @@ class Verification:
     comparison: Comparison = field(default_factory=Comparison)
     failures: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # what the verdict does not cover
     inputs: tuple[Path, ...] = ()  # which saving the report must not overwrite
 
     @property
     def passing_tolerance(self) -> float | None:
         """The tolerance that would just pass, if any would."""
-        outputs = self.comparison.outputs
-        forgivable = self.comparison.crash is None and all(output.rel_l2 != math.inf for output in outputs)
-        return self.gate.worst(outputs) if forgivable else None
+        found = self.comparison
+        if found.crash or any(output.faults or output.rel_l2 == math.inf for output in found.outputs):
+            return None
+        score = found.gated_score(self.gate)
+        return None if score is None or math.isinf(score) else max(score, 0) if self.gate.judges_a_task else score
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import io
 import sys
 from collections.abc import Iterable, Sequence
-from typing import IO
+from typing import IO, TypeVar
 
 from rich import box
 from rich.console import Console
@@ -17,6 +17,7 @@ from bf16conv.report.wording import number, percent
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
 _ROWS = 8
+Item = TypeVar("Item")
 
 
 def make_console(file: IO[str] | None = None) -> Console:
@@ -64,6 +65,15 @@ def print_report(console: Console, report: Content) -> None:
         say(console, f"  {finding}", _COLOURS[verdict])
     if report.comparison.outputs:
         _outputs(console, report)
+    if task := report.comparison.task:
+        say(console, wording.task_line(task), "bold")
+        for flip in task.flipped[:5]:
+            say(console, f"  {wording.flip_line(flip)}")
+    if steps := report.comparison.steps:
+        shown = _spread(steps)
+        print_table(console, ["step", *(str(s.step) for s in shown)], [["rel L2", *(percent(s.rel_l2) for s in shown)]])
+    for note in report.verification.notes:
+        say(console, note, "dim")
     if report.comparison.layers:
         _blame(console, report)
     if report.tuning:
@@ -72,22 +82,16 @@ def print_report(console: Console, report: Content) -> None:
         _conversion(console, report, conversion)
 
 
+def _spread(items: Sequence[Item]) -> Sequence[Item]:
+    """A few, from the first to the last."""
+    return items if len(items) <= _ROWS else [items[(len(items) - 1) * i // (_ROWS - 1)] for i in range(_ROWS)]
+
+
 def _outputs(console: Console, report: Content) -> None:
     outputs = list(report.comparison.outputs)
     if len(outputs) > 2 * _ROWS:
         outputs = sorted(outputs, key=lambda output: -(output.rel_l2 or 0))[:_ROWS]
-    columns = {
-        "output": [o.name for o in outputs],
-        "rel L2": [percent(o.rel_l2) for o in outputs],
-        "SNR dB": [number(o.snr_db) for o in outputs],
-        "cosine": [number(o.cosine, 6) for o in outputs],
-        "max abs": [number(o.max_abs) for o in outputs],
-        "mean abs": [number(o.mean_abs) for o in outputs],
-        "top-1": [percent(o.top1) for o in outputs],
-        "top-5": [percent(o.top5) for o in outputs],
-        "also": [wording.oddities(o) or "-" for o in outputs],
-    }
-    shown = {title: cells for title, cells in columns.items() if set(cells) != {"-"} or title == "output"}
+    shown = wording.output_columns(outputs)
     say(console)
     print_table(console, list(shown), zip(*shown.values(), strict=True))
     if hidden := len(report.comparison.outputs) - len(outputs):
@@ -128,9 +132,7 @@ def _tuning(console: Console, tuning: TuningSummary) -> None:
             console, ["error alone", "of the work", f"moved to float32 ({min(len(moved), 5)} of {len(moved)})"], rows
         )
     if len(curve := tuning.curve) > 1:
-        shown = (
-            curve if len(curve) <= _ROWS else tuple(curve[(len(curve) - 1) * i // (_ROWS - 1)] for i in range(_ROWS))
-        )
+        shown = _spread(curve)
         header = ["bfloat16 share", *(percent(point.share) for point in shown)]
         print_table(console, header, [[tuning.metric, *(number(point.error) for point in shown)]])
 

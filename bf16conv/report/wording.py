@@ -3,11 +3,13 @@
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from bf16conv.compare.blame import Culprit
+from bf16conv.compare.findings import has_hidden_loss
 from bf16conv.compare.metrics import OutputError
+from bf16conv.compare.task import Flip, TaskScore
 from bf16conv.plan.reason import Reason
 from bf16conv.report.content import ConversionSummary, Kept, TuningSummary, Verification
 
@@ -30,7 +32,7 @@ def size(count: int) -> str:
 def basis(checked: Verification) -> str:
     count = checked.comparison.batches
     if checked.synthetic:
-        return f"on synthetic inputs ({checked.engine} engine). Real ones may differ: give --data"
+        return f"on synthetic inputs ({checked.engine} engine)"
     return f"on {count} batch{'' if count == 1 else 'es'} ({checked.engine} engine)"
 
 
@@ -38,10 +40,14 @@ def passing(checked: Verification) -> str | None:
     """The tolerance that would have passed, rounded so that it still does."""
     if (value := checked.passing_tolerance) is None:
         return None
-    metric = checked.gate.metric
-    higher = metric in {"cosine", "top1"}
-    bound = Context(prec=6 if higher else 2, rounding=ROUND_FLOOR if higher else ROUND_CEILING).plus(Decimal(value))
-    return f"Passes with {'' if metric == 'rel_l2' else f'--metric {metric} '}--tolerance {float(bound):g}"
+    metric, higher = checked.gate.metric, checked.gate.from_below
+    bound = Context(prec=6 if higher else 2, rounding=ROUND_FLOOR if higher else ROUND_CEILING).plus(
+        Decimal(repr(value))
+    )
+    flag = "" if metric == "rel_l2" or checked.gate.score else f"--metric {metric} "
+    if has_hidden_loss(checked.gate, checked.comparison):
+        return None
+    return f"Passes with {flag}--tolerance {float(bound):g}"
 
 
 def flags(culprit: Culprit) -> list[str]:
@@ -50,15 +56,48 @@ def flags(culprit: Culprit) -> list[str]:
 
 def oddities(output: OutputError) -> str:
     counts = {
-        "mismatches": output.mismatches,
         "new NaN": output.new_nan,
         "new Inf": output.new_inf,
         "Inf lost": output.lost_inf,
+        "NaN lost": output.lost_nan,
         "NaN or Inf in float32 too": output.old_non_finite,
         "not close": output.not_close,
     }
     found = [f"{count:,} {what}" for what, count in counts.items() if count]
-    return ", ".join([*found, f"shape {output.shape_change}"] if output.shape_change else found)
+    changes = {"shape": output.shape_change, "type": output.type_change}
+    return ", ".join([*found, *(f"{what} {change}" for what, change in changes.items() if change)])
+
+
+def output_columns(outputs: Sequence[OutputError]) -> dict[str, list[str]]:
+    """The table of outputs, without its empty columns. Of an integer output, only the mismatches mean anything."""
+
+    def of_floats(figure: Callable[[OutputError], str]) -> list[str]:
+        return [figure(output) if output.mismatches is None else "-" for output in outputs]
+
+    columns = {
+        "output": [o.name for o in outputs],
+        "rel L2": of_floats(lambda o: percent(o.rel_l2)),
+        "SNR dB": of_floats(lambda o: number(o.snr_db)),
+        "cosine": of_floats(lambda o: number(o.cosine, 6)),
+        "max abs": of_floats(lambda o: number(o.max_abs)),
+        "mean abs": of_floats(lambda o: number(o.mean_abs)),
+        "top-1": [percent(o.top1) for o in outputs],
+        "top-5": [percent(o.top5) for o in outputs],
+        "mismatches": ["-" if o.mismatches is None else f"{o.mismatches:,} of {o.elements:,}" for o in outputs],
+        "also": [oddities(o) or "-" for o in outputs],
+    }
+    return {title: cells for title, cells in columns.items() if set(cells) != {"-"} or title == "output"}
+
+
+def task_line(task: TaskScore) -> str:
+    if task.samples is None:
+        return f"{task.name}: {number(task.original, 4)} in float32, {number(task.converted, 4)} converted"
+    scores = f"{task.original:.2%} in float32, {task.converted:.2%} converted"
+    return f"{task.name}: {scores}; {task.flips:,} of {task.samples:,} samples flipped"
+
+
+def flip_line(flip: Flip) -> str:
+    return f"{flip.batch} {list(flip.index)}: {flip.original} became {flip.converted}; the label is {flip.label}"
 
 
 def by_reason(nodes: Iterable[Kept]) -> list[tuple[str, int]]:

@@ -9,9 +9,11 @@ from bf16conv.errors import Error, brief
 
 def imported(proto: onnx.ModelProto) -> Any:
     import onnx_graphsurgeon
+    from onnx_graphsurgeon.logger import G_LOGGER
 
     try:
-        return onnx_graphsurgeon.import_onnx(proto)
+        with G_LOGGER.suppress(G_LOGGER.ERROR):  # it warns that NumPy has no bfloat16, and keeps the ONNX type
+            return onnx_graphsurgeon.import_onnx(proto)
     except Exception as error:  # on optional and map types it raises whatever comes
         raise Error(f"graphsurgeon cannot import this model: {brief(error)}") from error
 

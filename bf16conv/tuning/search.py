@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
 from bf16conv import progress
-from bf16conv.compare.comparison import Runs
 from bf16conv.compare.effects import Prober
 from bf16conv.execute.batches import Batch
+from bf16conv.execute.runner import Runs
 from bf16conv.tuning.moves import Move
 from bf16conv.tuning.objective import Objective, Result
 

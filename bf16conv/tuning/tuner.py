@@ -23,7 +23,7 @@ from bf16conv.rulebook.files import to_toml
 from bf16conv.rulebook.rules import PlacedRule, Rule
 from bf16conv.tuning import summary
 from bf16conv.tuning.moves import Move, find_moves
-from bf16conv.tuning.objective import Objective, Result, Score
+from bf16conv.tuning.objective import Objective, Result
 from bf16conv.tuning.saved_rules import as_rule_file, exact_ids
 from bf16conv.tuning.search import Deadline, OutOfTime, Search
 from bf16conv.verify import Check, judge
@@ -48,30 +48,24 @@ class Tuned:
         write_text(path, text, [*self.verification.inputs, *self.converted.files()])
 
 
-def tune(
-    original: Model, options: Options, check: Check, score: Score | None, loss: float, seconds: float | None
-) -> Tuned:
-    """With `score`, its mean may fall by `loss`."""
+def tune(original: Model, options: Options, check: Check, seconds: float | None) -> Tuned:
     deadline = Deadline(seconds)
     check.validate(original)
     if check.engine == "openvino":
         raise Error("tuning runs by emulation; use the numpy or onnxruntime engine")
     engine = Engine(check.engine, check.kernels)
     reference = Runner(original, engine)
-    objective = Objective(reference, check.gate, score, loss)
+    objective = Objective(reference, check.measures(original))
     batches = list(check.batches(reference))  # the search reads them many times
     cut = len(batches) - (max(len(batches) // 4, 1) if len(batches) > 1 else 0)
     searched, unseen = batches[:cut], batches[cut:]
 
     def verified(chosen: Options) -> tuple[Converted, Verification, Result]:
         converted = Converted.of(original, chosen)
-        runner = Runner(converted.model, engine)
-        checked = judge(objective.original, runner, batches, replace(check, layers=False))
-        return (
-            converted,
-            checked,
-            objective.measure(runner, batches) if score else objective.of_outputs(checked.comparison.outputs),
+        checked = judge(
+            reference, Runner(converted.model, engine), batches, replace(check, layers=False), objective.memo
         )
+        return converted, checked, objective.of(checked.comparison)
 
     converted, checked, result = verified(options)
     warnings = []

@@ -1,0 +1,354 @@
+"""PASSED means that the model still does its job, and honest rounding raises no alarm."""
+
+import json
+
+import numpy as np
+import pytest
+import subtle
+from helpers import assert_refused, carelessly, cli, compared, mlp, parse, randn, rounded, saved, weight
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import bf16conv
+
+F = np.float32
+
+
+def assert_found(report, *words):
+    assert report.verdict != "pass"
+    assert any(all(word in finding for word in words) for finding in report.findings), report.findings
+    assert "Passes with" not in str(report)
+
+
+def masked(mask, body):
+    text = f"(float[8, 32] x) => (float[8, 32] y) {{ {body}  c = Greater (x, one)  y = Where (c, mask, v) }}"
+    return parse(text, mask=F(mask), one=F(1), w=weight(32, 32), big=F(300))
+
+
+@pytest.mark.parametrize(("mask", "tolerance"), [(-1e9, 1e-6), (-1e4, 0.01), (-1e4, None), (3.4e38, 0.5), (-300, 0.05)])
+def test_a_few_huge_values_do_not_hide_the_rest(mask, tolerance):
+    report = bf16conv.diff(masked(mask, "v = Identity (x)"), masked(mask, "v = Neg (x)"), tolerance=tolerance)
+    assert_found(report, "values near", "the rest is 200.0% off", "--tune")
+    assert report.verdict == "fail"
+    assert report.outputs[0].rel_l2 < 0.02
+
+
+def test_tuning_does_not_hide_behind_a_mask():
+    model = masked(-1e9, "m = MatMul (x, w)  u = Add (m, big)  d = Sub (u, big)  v = MatMul (d, w)")
+    tuned = bf16conv.tune(model, data=[{"x": randn(8, 32, seed=seed)} for seed in range(4)])
+    (rest,) = (part for part in tuned.report.outputs[0].parts if part.kind == "ordinary values")
+    assert (tuned.report.verdict, rest.error < 0.01) == ("pass", True)
+
+
+def test_a_level_does_not_hide_the_signal():
+    model, batch = subtle.forecaster()
+    report = bf16conv.diff(model, carelessly(model), data=batch, tolerance=0.01)
+    assert_found(report, "'future': a level", "movement")
+    assert report.outputs[0].rel_l2 < 0.005
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [5000 + randn(2, 24, 3).cumsum(1)],
+        [300 + randn(40, 1, scale=0.5)],
+        [300 + randn(1, 1, seed=seed, scale=0.5) for seed in range(12)],
+        [np.stack([randn(50) * 100, 2020 + randn(50, seed=1)], 1)],
+    ],
+    ids=["along time", "a column", "a sample a batch", "one column of two"],
+)
+def test_other_levels(batches):
+    assert_found(compared(batches, [*map(rounded, batches)]), "a level")
+
+
+def sigmoid(x):
+    return F(1 / (1 + np.exp(-x)))
+
+
+def test_a_ranking_that_collapses_does_not_pass():
+    model, batch = subtle.reranker()
+    assert_found(bf16conv.diff(model, carelessly(model), data=batch, tolerance=0.01), "different scores became")
+
+
+HALF_RELEVANT = sigmoid(np.concatenate([8 + randn(10) / 2, -4 + randn(10)]))
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [HALF_RELEVANT],
+        [np.stack([HALF_RELEVANT, HALF_RELEVANT[::-1]])],
+        [np.stack([1 - HALF_RELEVANT, HALF_RELEVANT], 1)],
+        [*HALF_RELEVANT.reshape(20, 1, 1)],
+        [np.sort(sigmoid(4 + 3 * randn(300)))],
+    ],
+    ids=["a list", "a list a row", "two classes", "a score a batch", "a long sorted list"],
+)
+def test_other_rankings(batches):
+    assert_found(compared(batches, [*map(rounded, batches)]), "became one tie")
+
+
+def test_a_saturated_signal_over_time_is_no_ranking():
+    speech = sigmoid(9 * np.sin(np.arange(400) / 20) + 3 + randn(400) / 4)
+    assert compared([speech], [rounded(speech)]).verdict == "pass"
+
+
+@pytest.mark.parametrize("shape", [(4, 32), (1, 1)])
+def test_one_loud_batch_does_not_hide_wrong_ones(shape):
+    batches = [abs(randn(*shape)) * 1000, *(-abs(randn(*shape, seed=seed)) for seed in range(1, 10))]
+    report = compared(batches, [np.maximum(batch, 0) for batch in batches], tolerance=0.01)
+    assert_found(report, "100.0% off")
+
+
+def test_one_wrong_batch_among_many():
+    batches = [randn(4, 8, seed=seed) for seed in range(400)]
+    wrong = [batch * F(0.8 if index == 123 else 1) for index, batch in enumerate(batches)]
+    assert_found(compared(batches, wrong), "batch 123 is 20.0% off")
+
+
+def detections(rows=100, seed=0):
+    rng = np.random.default_rng(seed)
+    corners = rng.uniform(0, 500, (1, rows, 2))
+    return F(np.concatenate([corners, corners + rng.uniform(40, 140, corners.shape), rng.random((1, rows, 1))], -1))
+
+
+@pytest.mark.parametrize(("axes", "column"), [((0, 1, 2), "[:, :, 4]"), ((0, 2, 1), "[:, 4, :]")])
+@pytest.mark.parametrize("rows", [5, 100, 300_000])
+def test_large_columns_do_not_hide_a_small_one(rows, axes, column):
+    boxes = detections(rows)
+    without = boxes * F([1, 1, 1, 1, 0])
+    assert_found(
+        compared([boxes.transpose(axes)], [without.transpose(axes)], tolerance=0.01), f"{column} is 100.0% off"
+    )
+
+
+def test_state_that_is_fed_back_drifts(tmp_path):
+    model, batch = subtle.smoother()
+    np.savez(data := tmp_path / "d.npz", **batch)
+    paths = saved(model, tmp_path / "m.onnx"), saved(carelessly(model), tmp_path / "c.onnx")
+    once = cli("diff", *paths, "--data", data).stdout
+    assert once.startswith("PASSED")
+    assert "--carry new_state=state --steps 100" in once
+    done = cli("diff", *paths, "--data", data, "--carry", "new_state=state", "--steps", 500, "--json", tmp_path / "r")
+    report = json.loads((tmp_path / "r").read_text())
+    assert (done.exit_code, report["notes"], len(report["steps"])) == (1, [], 500)
+    assert report["steps"][0]["rel_l2"] < 0.01 < 0.4 < report["steps"][-1]["rel_l2"]
+    assert report["steps"][-1]["rel_l2"] == pytest.approx(max(output["rel_l2"] for output in report["outputs"]), 1e-4)
+
+
+def test_an_error_that_peaks_before_the_last_step():
+    text = "(float[4] x, float[4] s) => (float[4] y, float[4] t) { t = Mul (s, half)  e = Mul (s, k)  y = Add (x, e) }"
+    models = [parse(text, half=F(0.5), k=F(k)) for k in (1, 2)]
+    report = bf16conv.diff(*models, data={"x": randn(4), "s": randn(4)}, carry={"t": "s"}, steps=40)
+    assert report.findings[0].startswith("'y': at step 1 the relative error is 50.0%")
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--carry", "state=new_state"), "Write the output first: new_state=state"),
+        (("--carry", "new_state=stat"), "Did you mean 'state'"),
+        (("--steps", "5"), "--steps needs --carry"),
+        (("--outputs", "z*"), "matches no output"),
+    ],
+)
+def test_flags_that_cannot_work_are_refused(flags, cause, tmp_path):
+    assert_refused(cli("convert", saved(subtle.smoother()[0], tmp_path / "m.onnx"), *flags), cause)
+
+
+def test_a_plain_network_is_not_taken_for_a_state():
+    assert "--carry" not in str(bf16conv.diff(mlp(), mlp()))
+
+
+CONDITIONS = {
+    "a flag": ("bool[1] flag", "c = Identity (flag)"),
+    "a setting": ("int64 flag", "c = Equal (flag, three)"),
+    "an integer as a flag": ("int32 flag", "c = Cast <to = 9> (flag)"),
+    "the data": ("bool flag", "t = ReduceSum <keepdims = 0> (x)  c = Greater (t, zero)"),
+    "a value that is never reached": ("bool flag", "t = ReduceSum <keepdims = 0> (x)  c = Less (t, far)"),
+}
+
+
+def branching(condition, other="Add"):
+    flag, decides = CONDITIONS[condition]
+    text = f"""(float[4, 32] x, {flag}) => (float[4, 32] y) {{ {decides}
+        [pick] y = If (c) <then_branch = a () => (float[4, 32] p) {{ p = MatMul (x, w) }},
+            else_branch = b () => (float[4, 32] q) {{ m = MatMul (x, w)  q = {other} (m, x) }}> }}"""
+    return parse(text, w=weight(32, 32), three=3, zero=F(0), far=F(1e6))
+
+
+@pytest.mark.parametrize("condition", list(CONDITIONS)[:4])
+def test_synthetic_inputs_take_both_branches(condition):
+    model = branching(condition)
+    assert bf16conv.diff(model, bf16conv.convert(model)).verdict == "pass"
+    assert bf16conv.diff(model, bf16conv.convert(branching(condition, "Sub"))).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("condition", "flag", "other", "verdict"),
+    [
+        ("a value that is never reached", None, "Add", "warn"),
+        ("a flag", [True], "Add", "warn"),
+        ("a setting", 3, "Sub", "warn"),
+        ("a setting", 3, "Add", "pass"),
+    ],
+)
+def test_nodes_that_never_ran_are_counted(condition, flag, other, verdict):
+    data = flag and {"x": randn(4, 32), "flag": flag}
+    report = bf16conv.diff(branching(condition), bf16conv.convert(branching(condition, other)), data=data)
+    assert (report.verdict, report.to_dict()["never_ran"]) == (verdict, 2)
+    assert "2 converted node(s) never ran" in str(report)
+
+
+def test_a_pass_on_synthetic_inputs_says_what_it_does_not_prove():
+    assert "They do not prove" in str(bf16conv.diff(mlp(), mlp()))
+    assert "They do not prove" not in str(bf16conv.diff(mlp(), mlp(), data={"x": randn(4, 32)}))
+
+
+@pytest.mark.parametrize("instead", [0.0, np.inf])
+def test_a_nan_that_became_something_else(instead):
+    assert compared([[np.nan, 1.0]], [[instead, 1.0]], tolerance=1).findings == ["'y': 1 NaN lost"]
+
+
+@pytest.mark.parametrize("rare", [True, False])
+def test_a_rare_boolean_that_is_lost(rare):
+    flags = (np.arange(1000) % 300 == 0) == rare
+    assert_found(compared([flags], [np.full(1000, not rare)], tolerance=0.01), f"of 4 that are {rare}, 4 were lost")
+
+
+def test_a_rare_class_that_is_lost():
+    classes = np.where(np.arange(2000) % 100 == 0, 7, np.arange(2000) % 3)
+    assert_found(compared([classes], [np.where(classes == 7, 0, classes)]), "of 20 that are 7, 20 were lost")
+
+
+def test_a_few_close_calls_are_no_finding():
+    scores = randn(2000, 10)
+    assert compared([scores.argmax(1)], [rounded(scores).argmax(1)]).verdict == "pass"
+    assert compared([scores > 1], [rounded(scores) > 1]).verdict == "pass"
+
+
+@pytest.mark.parametrize("options", [{}, {"atol": 0}, {"metric": "max_abs", "tolerance": 0.5}])
+def test_large_integers_are_compared_exactly(options):
+    ids = np.full(1000, 2**60)
+    report = compared([ids], [ids + (np.arange(1000) == 7)], **options)
+    assert (report.verdict, report.outputs[0].max_abs) == ("fail", 1)
+
+
+def giving(type_name, node):
+    return parse(f"(float[2, 2] x) => ({type_name} y) {{ {node} }}")
+
+
+ZIP = "y = ai.onnx.ml.ZipMap <classlabels_int64s = [{}]> (x)"
+PLAIN = ("float[2, 2]", "y = Identity (x)")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "change"),
+    [
+        (PLAIN, ("int64[2, 2]", "y = Cast <to = 7> (x)"), "float became int64"),
+        (("int64[2, 2]", "y = Cast <to = 7> (x)"), ("int32[2, 2]", "y = Cast <to = 6> (x)"), "int64 became int32"),
+        (("seq(float[2, 2])", "y = SequenceConstruct (x)"), PLAIN, "a sequence of float became float"),
+        (("seq(map(int64, float))", ZIP.format("1, 2")), ("seq(map(int64, float))", ZIP.format("1, 3")), "labels 1, 3"),
+        (PLAIN, ("double[2, 2]", "y = Cast <to = 11> (x)"), None),
+        (PLAIN, ("float16[2, 2]", "y = Cast <to = 10> (x)"), None),
+    ],
+)
+def test_a_changed_type_fails_unless_it_is_a_floats_width(first, second, change):
+    report = bf16conv.diff(giving(*first), giving(*second), data={"x": [[1, 2], [3, 4]]}, tolerance=0.1)
+    assert report.verdict == ("fail" if change else "pass")
+    assert not change or change in report.findings[0]
+
+
+@pytest.mark.parametrize("metric", ["top1", "cosine"])
+def test_a_gate_that_was_misread_warns(metric):
+    scores = randn(200, 10)
+    report = compared(
+        [scores], [0 * scores + F(1e-3) * (scores + 9 * randn(200, 10, seed=1))], metric=metric, tolerance=0.01
+    )
+    assert report.verdict == "warn"
+    assert "type --tolerance 99%" in report.findings[0]
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "shown"),
+    [("logits", (2, 5, 9), True), ("y", (5, 9), True), ("y", (2, 5, 9), False), ("embedding", (5, 9), False)],
+)
+def test_top1_is_shown_only_for_classes(name, shape, shown):
+    report = compared([randn(*shape)], [randn(*shape)], name)
+    assert ("top-1" in str(report)) == (report.outputs[0].top1 is not None) == shown
+    assert compared([randn(*shape)], [randn(*shape)], name, metric="top1", tolerance=1).outputs[0].top1 == 1
+
+
+def test_a_row_of_nans_agrees_with_nothing():
+    (found,) = compared([[[9.0, 1, 1, 1, 1, 1]]], [np.full((1, 6), np.nan)]).outputs
+    assert (found.top1, found.top5) == (0, 0)
+
+
+def test_an_integer_output_shows_mismatches_and_no_norm():
+    text = str(compared([np.arange(100)], [np.minimum(np.arange(100), 98)]))
+    assert ("1 of 100" in text, "mismatches" in text, "rel L2" in text) == (True, True, False)
+
+
+def test_some_outputs_can_be_compared_alone():
+    more = parse("(float[2, 2] x) => (float[2, 2] y, float[2, 2] extra) { y = Identity (x)  extra = Neg (x) }")
+    with pytest.raises(bf16conv.Error, match="only one has 'extra'; choose some with --outputs"):
+        bf16conv.diff(giving(*PLAIN), more)
+    for models in ((giving(*PLAIN), more), (more, giving(*PLAIN))):
+        assert [output.name for output in bf16conv.diff(*models, outputs="y*", layers=True).outputs] == ["y"]
+
+
+@st.composite
+def outputs(draw):
+    """Batches whose columns or batches differ in size by up to 1,000 times, or that hold a mask."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    count, rows, columns = draw(st.integers(2, 6)), draw(st.integers(8, 60)), draw(st.integers(4, 40))
+    batches = rng.normal(size=(count, rows, columns)) if draw(st.booleans()) else rng.random((count, rows, columns))
+    kind = draw(st.sampled_from(["column", "batch", "unmasked", "order"]))
+    part = np.zeros(batches.shape, bool)
+    if kind == "unmasked":
+        part = rng.random(batches.shape) < draw(st.floats(0.1, 0.95))
+        batches[~part] = draw(st.sampled_from([-1e4, -1e9, 65504, -1e30]))
+    else:
+        part[(rng.integers(count),) if kind == "batch" else (..., rng.integers(columns))] = True
+        batches[~part] *= 10 ** draw(st.floats(0, 3))
+    return F(batches), part, kind, rng
+
+
+DAMAGE = {
+    "zeroed": lambda values, rng: 0 * values,
+    "negated": lambda values, rng: -values,
+    "halved": lambda values, rng: values / 2,
+    "noisy": lambda values, rng: values * rng.normal(1, 0.5, values.shape),
+}
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(outputs(), st.sampled_from(list(DAMAGE)), st.sampled_from([None, 0.01, 0.05]))
+def test_damage_to_one_part_never_passes_and_honest_rounding_always_does(drawn, damage, tolerance):
+    batches, part, kind, rng = drawn
+    damaged = rounded(batches)
+    assert compared(batches, damaged, tolerance=tolerance, engine="numpy").findings == []
+    damaged[part] = rng.permutation(damaged[part]) if kind == "order" else DAMAGE[damage](damaged[part], rng)
+    assert compared(batches, damaged, tolerance=tolerance, engine="numpy").verdict != "pass"
+
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x - 1, 0),
+    "silu": lambda x: 8 * x * sigmoid(8 * x),
+    "sigmoid": lambda x: sigmoid(2 * x - 3),
+    "tanh": lambda x: np.tanh(x),
+    "softmax": lambda x: np.exp(3 * x) / np.exp(3 * x).sum(-1, keepdims=True),
+    "exp": np.exp,
+}
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("shape", [(1, 10), (3, 1000), (8, 4), (64, 1), (2, 30, 200), (1, 3, 20, 20)])
+def test_the_noise_of_a_sound_model_is_no_finding(shape, activation):
+    for seed in range(8):
+        exact = [randn(*shape, seed=10 * seed + batch) for batch in range(1 + seed % 3)]
+        noisy = [batch + randn(*shape, seed=999 + seed, scale=0.005) for batch in exact]
+        act = ACTIVATIONS[activation]
+        report = compared([F(act(x)) for x in exact], [rounded(act(x)) for x in noisy], engine="numpy")
+        assert report.outputs[0].rel_l2 > 0.02 or report.findings == [], seed
