@@ -50,6 +50,7 @@ def convert(
     bf16_io: bool = False,
     target: StrPath | None = None,
     expand_rnn: bool = False,
+    no_fold: bool = False,
 ) -> Conversion:
     """Rewrite a model in bfloat16 mixed precision. It runs nothing, and `model` is never changed."""
     options = resolve_options(check_arguments(locals()))
@@ -97,7 +98,7 @@ def run(
     """Execute any model, and return its outputs by name. A bfloat16 output is an ml_dtypes.bfloat16 array."""
     declared = read_rules(check_arguments(locals())["rules"]).ops
     loaded = opened(model)[1] if isinstance(model, Conversion) else _load(model, declared)
-    (runner,) = Check(engine=engine, kernels=kernels).runners(loaded)
+    runner = Check(engine=engine, kernels=kernels).runner(loaded)
     results = runner.run(fit(loaded, "the feed", feed).feed)
     return {value.name: from_carrier(value, results[value.name]) for value in loaded.graph.outputs}
 
@@ -124,6 +125,7 @@ def tune(
     bf16_io: bool = False,
     target: StrPath | None = None,
     expand_rnn: bool = False,
+    no_fold: bool = False,
 ) -> Tuning:
     """Convert with the most bfloat16 that meets the tolerance on `data`. Check `passed` on the result.
 

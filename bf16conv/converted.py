@@ -19,6 +19,7 @@ from bf16conv.options import Options
 from bf16conv.plan.plan import Decision, Plan
 from bf16conv.plan.planner import Planner
 from bf16conv.plan.prepare import Prepared, prepare
+from bf16conv.plan.reason import Reason
 from bf16conv.plan.runtimes import what_stops
 from bf16conv.report.content import ConversionSummary, Kept, RuntimeFit, Sizes
 from bf16conv.rewrite import postcondition
@@ -69,10 +70,14 @@ class Converted:
     @cached_property
     def plan(self) -> Plan:
         idioms = self.prepared.analysis.idioms
-        decisions = {
-            node.id: Decision(id=node.id, op=node.op, precision=precision, reason=str(reason), idioms=idioms.of(node))
-            for node, (precision, reason) in self.planner.rulings.items()
-        }
+        decisions = {}
+        for node, (precision, reason) in self.planner.rulings.items():
+            decisions[node.id] = Decision(
+                id=node.id, op=node.op, precision=precision, reason=str(reason), idioms=idioms.of(node)
+            )
+            for name, op in node.folded:
+                where = str(Reason.at("folded into", node))
+                decisions.setdefault(name, Decision(id=name, op=op, precision=precision, reason=where, idioms=()))
         return Plan(nodes=FrozenDict(decisions), opset=self.model.opset)
 
     @cached_property

@@ -17,11 +17,13 @@ from bf16conv.files import check_writable
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
 from bf16conv.model.save import data_path
+from bf16conv.model.selectors import EXACT
 from bf16conv.options import Options
 from bf16conv.plan.plan import Decision
 from bf16conv.report.content import Content, Sizes, Verification
 from bf16conv.report.report import Report
 from bf16conv.rulebook.files import read_rules
+from bf16conv.rulebook.rules import Globs
 from bf16conv.tuning.tuner import tune
 from bf16conv.verify import Check, check_interfaces, unverified, verify
 
@@ -114,6 +116,8 @@ def explain_file(path: Path, options: Options, globs: Sequence[str]) -> tuple[li
     selection = converted.prepared.analysis.selection
     selection.check("--filter", globs)
     shown = {node.id for node in selection.nodes(globs)}
+    folded = (entry for node in converted.model.graph.walk() for entry in node.folded)
+    shown |= {name for name, op in folded if Globs(globs).match([name, op, EXACT + name])}
     return [d for d in converted.plan.nodes.values() if not globs or d.id in shown], converted.notes
 
 

@@ -27,11 +27,22 @@ class Options:
         """Weights are stored in 16 bits even where float32 nodes read them."""
         return self.choices.preset == "weights" or self.target.weights_only
 
+    def narrows(self, name: str) -> bool:
+        """Whether the user wants that input or output in 16 bits."""
+        return self.choices.bf16_io
+
     def files(self) -> list[Path]:
         return [*self.user.files, Path(self.choices.target)]
 
+    def with_measured(self, measured: RuleFile) -> "Options":
+        """With what a run has shown, as if it came from one more rule file."""
+        user = RuleFile()
+        for layer in (self.user, measured):
+            user.extend(layer)
+        return replace(self, user=user)
+
     def with_rule(self, rule: PlacedRule) -> "Options":
-        return replace(self, user=replace(self.user, rules=[*self.user.rules, rule]))
+        return self.with_measured(RuleFile([rule]))
 
 
 def resolve_options(arguments: Mapping[str, Any]) -> Options:

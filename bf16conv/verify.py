@@ -4,6 +4,7 @@ import logging
 import shlex
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -106,11 +107,13 @@ class Check:
             outputs=self.compared(model), gate=self.gate, labels=self.labels, stepping=self.carry, layers=self.layers
         )
 
-    def runners(self, *models: Model) -> list[Runs]:
-        if self.engine == "openvino":
-            return [OpenVinoRunner(model) for model in models]
-        engine = Engine(self.engine, self.kernels)
-        return [Runner(model, engine) for model in models]
+    @cached_property
+    def emulator(self) -> Engine:
+        """One for all the models of a comparison, which share its kernels."""
+        return Engine(None if self.engine == "openvino" else self.engine, self.kernels)
+
+    def runner(self, model: Model) -> Runs:
+        return OpenVinoRunner(model) if self.engine == "openvino" else Runner(model, self.emulator)
 
     def batches(self, original: Runs) -> Iterable[Batch]:
         return synthetic_batches(original, self.shapes) if self.data is None else batches(original.model, self.data)
@@ -131,7 +134,7 @@ def verify(original: Model, converted: Model, check: Check) -> Verification:
     check_interfaces(original, converted, check)
     check.validate(original)
     check.carry.check(converted)
-    first, second = check.runners(original, converted)
+    first, second = check.runner(original), check.runner(converted)
     return judge(first, second, check.batches(first), check)
 
 
@@ -146,7 +149,7 @@ def judge(
     return Verification(
         original=original.model.label,
         converted=converted.model.label,
-        engine=check.engine if check.engine == "openvino" else Engine(check.engine).name,
+        engine=check.engine if check.engine == "openvino" else check.emulator.name,
         gate=check.gate,
         synthetic=check.data is None,
         comparison=found,

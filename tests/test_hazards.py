@@ -211,8 +211,8 @@ MASKS = {
 def test_a_mask_makes_no_nan_even_in_a_fully_masked_row(name, preset):
     body, mask = MASKS[name]
     model = with_heavy_op(
-        ", float[4, 32] v", "float[4, 32] y", f"{body} y = Softmax (s)", one=np.float32(1), low=LOWEST
+        ", float[4, 32] v", "float[4, 32] y", f"{body} p = Softmax (s) y = MatMul (p, w)", one=np.float32(1), low=LOWEST
     )
     result = convert(model, preset=preset)
-    assert precisions(result)["y"] == "bfloat16"
+    assert precisions(result)["p"] == "bfloat16"
     assert_close(model, result, {"x": randn(4, 32), "v": mask})

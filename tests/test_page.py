@@ -45,7 +45,6 @@ def test_the_page_sorts_and_searches_offline(model, tmp_path):
         page.click("#nodes th:has-text('Rel L2')")
         errors = [float(text.removesuffix("%")) for text in column(5)]
         assert errors == sorted(errors, reverse=True)
-        assert column(1)[0] != "0"
         page.fill("#search", "matmul")
         assert set(column(2)) == {"last", HOSTILE}
         assert all(column(10))

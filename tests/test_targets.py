@@ -34,12 +34,14 @@ def test_ort_cpu_halves_the_file_and_loads_in_a_default_session():
     [
         ("tensorrt", "y = HardSwish (c)"),
         ("tensorrt", "y = ConvTranspose (c, k)"),
-        ("ort-cuda", "y = BatchNormalization (c, g, g, g, g)"),
+        ("ort-cuda", "n = BatchNormalization (c, g, g, g, g)  y = Mul (n, c)"),
     ],
 )
 def test_an_op_that_the_target_lacks_stays_float32(target, body):
-    assert precisions(convert(convnet(body)))["it"] == "bfloat16"
-    nodes = convert(convnet(body), target=target).plan.nodes
+    model = convnet(body + "  z = Conv (y, k)")
+    model.graph.output[0].name = "z"
+    assert precisions(convert(model))["it"] == "bfloat16"
+    nodes = convert(model, target=target).plan.nodes
     assert (nodes["conv"].precision, nodes["it"].precision) == ("bfloat16", "float32")
     assert f"{target} has no bfloat16" in nodes["it"].reason
 

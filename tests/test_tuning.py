@@ -1,14 +1,19 @@
 """Converting to a tolerance."""
 
 import json
+import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from helpers import cli, mlp, parse, plain_run, randn, saved, weight
 
 import bf16conv
+from bf16conv.compare.effects import Suspect
 from bf16conv.execute.runner import Runner
-from bf16conv.tuning.search import Search
+from bf16conv.tuning.moves import Move
+from bf16conv.tuning.objective import Result
+from bf16conv.tuning.search import Deadline, Search
 
 BATCHES = [{"x": randn(32, 32, seed=seed)} for seed in range(4)]
 NEAR_ONE = np.float32(1 + randn(32, 32, scale=0.002))
@@ -140,3 +145,99 @@ def test_ctrl_c_keeps_the_best_plan_that_passed(files, tmp_path, monkeypatch):
 @pytest.mark.parametrize(("data", "warning"), [(None, "synthetic"), (BATCHES[0], "only 1 batch")])
 def test_too_little_data_warns(data, warning):
     assert warning in bf16conv.tune(network(), data=data).report.findings[0]
+
+
+def summary(tuned):
+    return tuned.report.to_dict()["tuning"]
+
+
+def test_the_margin_follows_the_spread_and_the_plan_leaves_it():
+    model = network()
+    calm = [{"x": randn(256, 32, seed=seed)} for seed in range(8)]
+    uneven = [{"x": randn(2, 32, seed=seed)} for seed in range(4)]
+    small, large = (bf16conv.tune(model, data=data) for data in (calm, uneven))
+    assert 0 < summary(small)["margin"] < 0.05 < 0.1 < summary(large)["margin"]
+    assert f"a margin of {summary(large)['margin']:.0%}" in str(large.report)
+    error = bf16conv.diff(mlp(), bf16conv.convert(mlp()), data=uneven).outputs[0].rel_l2
+    assert summary(bf16conv.tune(mlp(), data=uneven, tolerance=1.05 * error))["trials"]
+    assert not summary(bf16conv.tune(mlp(), data=uneven, tolerance=1.5 * error))["trials"]
+
+
+def test_held_out_batches_tighten_the_plan():
+    """Only the last batch reaches the columns that the second touchy node reads."""
+    text = """(float[N, 32] x, float[N, 32] z) => (float[N, 32] y) {
+        c = Concat <axis = 1> (x, x)  f = MatMul (c, touchy)  d = Concat <axis = 1> (z, z)  g = MatMul (d, other)
+        s = Add (f, g)  h = MatMul (s, w)  y = MatMul (h, v) }"""
+    model = parse(text, touchy=TOUCHY, other=TOUCHY, w=weight(32, 32), v=weight(32, 32, seed=1))
+    data = [batch | {"z": randn(32, 32, seed=9) * (batch is BATCHES[-1])} for batch in BATCHES]
+    tuned = bf16conv.tune(model, data=data)
+    assert (tuned.passed, summary(tuned)["held_out_used"]) == (True, True)
+    assert {"f", "g"} <= set(heavy_in_float32(tuned))
+
+
+class Scripted:
+    """An objective whose errors add in squares, as the search assumes."""
+
+    def __init__(self, moves):
+        self.moves = moves
+
+    def measure(self, chosen, batches):
+        error = math.hypot(*(move.suspect.effect for move in self.moves if move not in chosen))
+        return Result(error, error)
+
+
+def searched(*effects_and_work):
+    moves = [Move([], Suspect({}, effect, effect), work, 0, 0) for effect, work in effects_and_work]
+    search = Search(Scripted(moves), frozenset, [None], [], Deadline(None))
+    search.run(moves, lambda batches: SimpleNamespace(measure=lambda suspects, budget: None))
+    return sorted(moves.index(move) for move in search.best().moves)
+
+
+def test_a_move_that_the_last_one_made_needless_is_given_back():
+    assert searched((0.6, 500), (3, 10_000), (0.7, 10_000), (0.01, 10_000)) == [1]
+
+
+def test_moves_that_cost_almost_nothing_are_taken_if_they_pay():
+    assert searched((3, 1000), (0.9, 10), (0.1, 100_000)) == [0, 1]
+    assert searched((3, 1000), (0.2, 10), (0.9, 100_000)) == [0]
+
+
+def test_a_move_that_was_never_probed_says_so(files, tmp_path, monkeypatch):
+    def only_the_first_plan(search, moves, prober):
+        search.moves = moves
+        search.passes(())
+        search.passes(moves[:-1])
+
+    monkeypatch.setattr(Search, "run", only_the_first_plan)
+    done = cli("convert", *files, "--tune", "--json", tmp_path / "r.json")
+    assert "not probed" in done.stdout
+    assert {move["effect"] for move in json.loads((tmp_path / "r.json").read_text())["tuning"]["moved"]} == {None}
+
+
+def test_a_count_that_a_run_shows_to_change_is_protected():
+    text = """(float[N, 32] x) => (float[M] y) { a = MatMul (x, w0)  r = Tanh (a)  d = MatMul (r, w1)
+        keep = Greater (d, zero)  k = Reshape (keep, flat)  g = MatMul (x, w2)  y = Compress (g, k) }"""
+    model = parse(text, zero=np.float32(0), flat=[-1], **{f"w{i}": weight(32, 32, seed=i) for i in range(3)})
+    data = [{"x": randn(256, 32, seed=seed)} for seed in range(4)]
+    assert "the shape" in bf16conv.diff(model, bf16conv.convert(model), data=data).findings[0]
+    tuned = bf16conv.tune(model, data=data)
+    assert (tuned.passed, heavy_in_float32(tuned), summary(tuned)["trials"]) == (True, ["a", "d"], 0)
+
+
+def test_filters_are_rounded_against_measured_levels_and_saved_rules_keep_that(tmp_path):
+    w, level = randn(64, 128, 1, 1, scale=0.1), 3 + randn(128, 1, 1)
+    bias = -(w[..., 0] * level[:, 0]).sum((1, 2))
+    text = "(float[N, 128, 4, 4] x) => (float[N, 64, 1, 1] y) { c = Conv (x, w, b)  y = GlobalAveragePool (c) }"
+    model = parse(text, w=w, b=bias)
+    data = [{"x": level + randn(4, 128, 4, 4, seed=seed)} for seed in range(5)]
+    plain = bf16conv.diff(model, bf16conv.convert(model), data=data[4]).outputs[0].rel_l2
+    tuned = bf16conv.tune(model, data=data[:4], tolerance=plain / 2)
+    assert (tuned.passed, tuned.plan.nodes["c"].precision) == (True, "bfloat16")
+    assert bf16conv.diff(model, tuned, data=data[4]).outputs[0].rel_l2 < plain / 2
+    tuned.save_rules(tmp_path / "r.toml")
+    assert bf16conv.convert(model, rules=tmp_path / "r.toml").model == tuned.model
+
+
+def test_tuning_against_openvino():
+    tuned = bf16conv.tune(network(), data=BATCHES, engine="openvino", target="openvino")
+    assert (tuned.passed, tuned.report.to_dict()["engine"], heavy_in_float32(tuned)) == (True, "openvino", ["f"])

@@ -173,7 +173,7 @@ def branching(condition, other="Add"):
     flag, decides = CONDITIONS[condition]
     text = f"""(float[4, 32] x, {flag}) => (float[4, 32] y) {{ {decides}
         [pick] y = If (c) <then_branch = a () => (float[4, 32] p) {{ p = MatMul (x, w) }},
-            else_branch = b () => (float[4, 32] q) {{ m = MatMul (x, w)  q = {other} (m, x) }}> }}"""
+            else_branch = b () => (float[4, 32] q) {{ m = MatMul (x, w)  q = {other} (m, m) }}> }}"""
     return parse(text, w=weight(32, 32), three=3, zero=F(0), far=F(1e6))
 
 

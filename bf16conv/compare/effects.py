@@ -25,6 +25,7 @@ class Suspect:
     overrides: dict[Node, Override]
     prior: float  # its local error
     effect: float = 0.0
+    probed: bool = False  # alone or in a group
     confirmed: bool = False  # by a run of its own
 
 
@@ -90,7 +91,7 @@ class Prober:
         for group, total in zip(groups, totals, strict=True):
             priors = math.hypot(*(min(suspect.prior, _BROKEN) for suspect in group)) or 1.0
             for suspect in group:
-                suspect.confirmed = len(group) == 1
+                suspect.probed, suspect.confirmed = True, len(group) == 1
                 suspect.effect = (
                     total if suspect.confirmed else min(total, _BROKEN) * min(suspect.prior, _BROKEN) / priors
                 )

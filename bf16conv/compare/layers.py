@@ -10,6 +10,7 @@ from bf16conv.execute.runner import Feed, Runner
 from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.types import numpy_type
+from bf16conv.normalise.fold import folded_like
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,9 +34,11 @@ class Layer:
 
 class Layers:
     def __init__(self, original: Runner, converted: Runner) -> None:
-        self.original, self.converted = original, converted
-        self.pairs = pair_nodes(original.model, converted.model)
-        self._twin = pair_values(original.model, converted.model, self.pairs)
+        model = folded_like(original.model, converted.model)
+        self._unfolded = None if model is original.model else original
+        self.original, self.converted = Runner(model, original.engine) if self._unfolded else original, converted
+        self.pairs = pair_nodes(model, converted.model)
+        self._twin = pair_values(model, converted.model, self.pairs)
         self._wanted = set(self._twin.values())
         self._differences: dict[Value, Difference] = {}
         self.first_non_finite: Node | None = None
@@ -63,7 +66,10 @@ class Layers:
                     if not self.first_non_finite and (difference.new_nan or difference.new_inf):
                         self.first_non_finite = twin.producer
         deque(ahead, maxlen=0)
-        return self.original.finish(first), self.converted.finish(second)
+        # The verdict must not rest on our own folding.
+        return self._unfolded.run(feed) if self._unfolded else self.original.finish(first), self.converted.finish(
+            second
+        )
 
     def results(self, local_errors: dict[Node, float]) -> list[Layer]:
         layers = []

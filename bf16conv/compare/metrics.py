@@ -40,6 +40,7 @@ class OutputError:
     type_change: str | None
     worst_batch: str | None
     worst_rel_l2: float | None
+    spread: float | None
     parts: tuple[Part, ...]
     histogram: dict[int, int] = field(repr=False)
 
@@ -58,7 +59,7 @@ class OutputError:
 
 
 @dataclass(slots=True)
-class Spread:
+class Moments:
     """Of one run's finite values."""
 
     total: float = 0.0
@@ -85,7 +86,7 @@ class Difference:
         """Inside a model, a mask that was saturated is still the same mask. `closeness` is (atol, rtol)."""
         self._interior, self._closeness, self._classes = interior, closeness, classes
         self._parts = None if interior else Parts(classes)
-        self.reference, self.other = Spread(), Spread()
+        self.reference, self.other = Moments(), Moments()
         self.elements = self.compared = self.new_nan = self.new_inf = self.lost_inf = self.lost_nan = (
             self.old_non_finite
         ) = 0
@@ -157,11 +158,14 @@ class Difference:
         error = a - b if exact is None else exact.astype(np.float64)
         self.compared += a.size
         self.noise += float(error @ error)
-        for spread, values, energy in zip((self.reference, self.other), (a, b), squares, strict=True):
-            spread.squares += float(energy)
+        for moments, values, energy in zip((self.reference, self.other), (a, b), squares, strict=True):
+            moments.squares += float(energy)
             if self._interior:
-                spread.total += float(values.sum())
-                spread.low, spread.high = min(spread.low, float(values.min())), max(spread.high, float(values.max()))
+                moments.total += float(values.sum())
+                moments.low, moments.high = (
+                    min(moments.low, float(values.min())),
+                    max(moments.high, float(values.max())),
+                )
         np.abs(error, out=error)
         self._product += float(a @ b)
         self._absolute += float(error.sum())
@@ -232,6 +236,7 @@ class Difference:
             shape_change=self.shape_change,
             type_change=self.type_change,
             parts=self._parts.worst() if self._parts else (),
+            spread=self._parts.spread.standard_error() if self._parts else None,
             worst_batch=self._worst[1] if self._worst else None,
             worst_rel_l2=self._worst[0] if self._worst else None,
             histogram=FrozenDict(sorted(self._exponents.items())),

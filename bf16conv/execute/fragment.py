@@ -34,7 +34,7 @@ def fragment(
         graph.output.add(name=value.name, type=carrier_type(value) if known else None)
     for node in nodes:
         proto = graph.node.add()
-        bare = replace(node, outputs=[], attributes=carrier_attributes(node), origins=(), source=None)
+        bare = replace(node, outputs=[], attributes=carrier_attributes(node), origins=(), source=None, folded=())
         write_node(bare, proto, store_inline)
         for made in node.outputs:
             name = made.name if made else ""

@@ -61,6 +61,7 @@ class Node:
     bodies: dict[str, Graph] = field(default_factory=dict)
     origins: tuple[str, ...] = ()  # of each call or fused node that it came out of: the id, then the op
     source: onnx.NodeProto | None = None  # holds the doc string and metadata
+    folded: tuple[tuple[str, str], ...] = ()  # the id and op of each node that was folded into it
 
     def __post_init__(self) -> None:
         for value in self.outputs:
@@ -103,7 +104,17 @@ class Node:
         """The same node between other values."""
         attributes = dict(self.attributes)
         return Node(
-            self.id, self.op, self.domain, self.version, inputs, outputs, attributes, bodies, self.origins, self.source
+            self.id,
+            self.op,
+            self.domain,
+            self.version,
+            inputs,
+            outputs,
+            attributes,
+            bodies,
+            self.origins,
+            self.source,
+            self.folded,
         )
 
     def reads(self) -> list[Value]:

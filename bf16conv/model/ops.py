@@ -26,6 +26,7 @@ class Role(Enum):
     REARRANGES = auto()  # every element of its output is an element of its first input
     MERGES = auto()  # every element of its output is an element of some input, or zero
     PICKS = auto()  # the same but for the sign, and chosen by value
+    AVERAGES = auto()
     CASTS = auto()
     MOVES_SEQUENCES = auto()
     READS_SHAPE = auto()  # or only the type, of its input
@@ -38,6 +39,8 @@ class Reach(Enum):
     UNLEARNED = auto()  # while no heavy op has touched it
     TO_HEAVY = auto()  # to the heavy op or the norm that made it
     THROUGH_HEAVY = auto()  # also through a heavy op that works on raw inputs or on positions
+    WITH_HEAVY = auto()  # also through the heavy op that made it, whatever that works on
+    ALL = auto()  # to the model's inputs
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,7 @@ class Op:
     exact: Exact | None = None
     side_inputs: tuple[int, ...] = ()  # have a type parameter of their own, and are better left float32
     mask_input: int | None = None  # is added to attention scores
+    size_inputs: tuple[int, ...] = ()  # their values decide how large the output is
     random: bool = False
 
 
@@ -86,12 +90,16 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     # Ops that compute nothing
     (
         kinds(
-            "CenterCropPad Compress DepthToSpace Expand Flatten Gather GatherElements GatherND Identity Reshape "
-            "ReverseSequence Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze"
+            "Compress DepthToSpace Flatten Gather GatherElements GatherND Identity ReverseSequence SpaceToDepth "
+            "Squeeze Transpose Unsqueeze"
         ),
         Op(Role.REARRANGES),
     ),
-    (kinds("Concat Pad Trilu Where"), Op(Role.MERGES)),
+    (kinds("CenterCropPad Expand Reshape Split Tile"), Op(Role.REARRANGES, size_inputs=(1,))),
+    (kinds("Slice"), Op(Role.REARRANGES, size_inputs=(1, 2))),
+    (kinds("Concat Trilu Where"), Op(Role.MERGES)),
+    (kinds("Pad"), Op(Role.MERGES, size_inputs=(1,))),
+    (kinds("ConstantOfShape"), Op(size_inputs=(0,))),
     (kinds("Abs Clip GlobalMaxPool Max MaxPool Min Neg Relu"), Op(Role.PICKS)),
     (kinds("Cast CastLike"), Op(Role.CASTS)),
     (
@@ -102,7 +110,8 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
         Op(Role.MOVES_SEQUENCES),
     ),
     (kinds("Shape Size EyeLike"), Op(Role.READS_SHAPE)),
-    (kinds("If Loop Scan"), Op(Role.CONTROL_FLOW)),
+    (kinds("If Scan"), Op(Role.CONTROL_FLOW)),
+    (kinds("Loop"), Op(Role.CONTROL_FLOW, size_inputs=(0,))),
     # Noise
     (kinds("RandomNormalLike RandomUniformLike"), Op(Role.READS_SHAPE, random=True)),
     (kinds("RandomNormal RandomUniform Bernoulli Multinomial"), Op(random=True)),
@@ -114,12 +123,15 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     (kinds("Equal Greater GreaterOrEqual IsInf Less LessOrEqual NonZero"), Op(exact=COMPARED)),
     (kinds("RoiAlign MaxRoiPool"), Op(exact=Exact((1,), "boxes for"))),
     (kinds("NonMaxSuppression"), Op(exact=Exact((0, 1, 3, 4), "boxes and scores for"))),
-    (kinds("Resize Upsample"), Op(exact=Exact((1, 2), "scales for"), side_inputs=(1, 2))),
+    (kinds("Resize Upsample"), Op(exact=Exact((1, 2), "scales for"), side_inputs=(1, 2), size_inputs=(1, 2, 3))),
     (kinds("GridSample"), Op(exact=Exact((1,), "coordinates for", Reach.THROUGH_HEAVY), side_inputs=(1,))),
     (kinds("AffineGrid"), Op(exact=Exact((0,), "coordinates for"))),
     (kinds("OneHot"), Op(exact=Exact((0, 1), "positions for"), side_inputs=(0, 1))),
-    (kinds("Range"), Op(exact=Exact((0, 1, 2), "positions for"))),
+    (kinds("Range"), Op(exact=Exact((0, 1, 2), "positions for"), size_inputs=(0, 1, 2))),
     (kinds("BitCast"), Op(exact=Exact((0,), "bits read by"))),
+    # Ops that sum over an axis or a window
+    (kinds("AveragePool GlobalAveragePool ReduceMean ReduceSum") | kinds("Sum", TENSORFLOW), Op(Role.AVERAGES)),
+    # Others with side inputs
     (kinds("BatchNormalization"), Op(side_inputs=(1, 2, 3, 4))),
     (kinds("Pow"), Op(side_inputs=(1,))),
 ]
@@ -149,6 +161,7 @@ INTEGER_HEAVY = _with_role(Role.INTEGER_HEAVY)
 REARRANGERS = _with_role(Role.REARRANGES)
 MOVERS = _with_role(Role.REARRANGES, Role.MERGES)
 PICKERS = _with_role(Role.PICKS)
+AVERAGES = _with_role(Role.AVERAGES)
 CASTS = _with_role(Role.CASTS)
 SEQUENCE_MOVERS = _with_role(Role.MOVES_SEQUENCES)
 SHAPE_READERS = _with_role(Role.READS_SHAPE)

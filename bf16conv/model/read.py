@@ -20,7 +20,7 @@ from bf16conv.model.types import tensor_type, type_string
 from bf16conv.model.weights import Weight, open_weight
 
 MAX_NESTING = 30  # protobuf itself reads no deeper than 32
-ORIGINS_KEY = "bf16conv.origins"
+ORIGINS_KEY, FOLDED_KEY = "bf16conv.origins", "bf16conv.folded"
 _PLAIN_CONSTANTS = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -132,8 +132,9 @@ class Reader:
             else:
                 op, domain = _text(proto.op_type, "an op type"), _domain(proto.domain)
                 version = self._version(op, domain, scope)
-                origins = scope.origins + _recorded_origins(proto)
-                node = Node(node_id, op, domain, version, inputs, outputs, attributes, {}, origins, proto)
+                node = Node(node_id, op, domain, version, inputs, outputs, attributes, {}, scope.origins, proto)
+                if proto.metadata_props:
+                    _recall(node, proto)
                 self._unpack_attributes(node, scope)
                 into.append(node)
             scope.ready.update(zip(proto.output, outputs, strict=True))
@@ -228,15 +229,16 @@ def _attributes(proto: onnx.NodeProto, scope: _Scope) -> dict[str, AttributeProt
     return found
 
 
-def _recorded_origins(proto: onnx.NodeProto) -> tuple[str, ...]:
-    """What an earlier conversion inlined or expanded the node from, so that the same globs still reach it."""
+def _recall(node: Node, proto: onnx.NodeProto) -> None:
+    """What an earlier conversion inlined, expanded or folded, so that the same names still reach the node."""
     for entry in proto.metadata_props:
-        if entry.key == ORIGINS_KEY:
-            try:
-                return tuple(map(str, json.loads(entry.value)))
-            except (ValueError, TypeError) as error:
-                raise Error(f"node {proto.name!r} has a damaged {ORIGINS_KEY} entry") from error
-    return ()
+        try:
+            if entry.key == ORIGINS_KEY:
+                node.origins += tuple(map(str, json.loads(entry.value)))
+            elif entry.key == FOLDED_KEY:
+                node.folded = tuple((str(name), str(op)) for name, op in json.loads(entry.value))
+        except (ValueError, TypeError) as error:
+            raise Error(f"node {proto.name!r} has a damaged {entry.key} entry") from error
 
 
 def _domain(name: str) -> str:

@@ -17,11 +17,11 @@ def state_pairs(model: Model) -> Iterator[tuple[Value, Value]]:
     for output in outputs:
         stem = _stem(output.name)
         namesake = by_stem.get(stem) or by_stem.get(stem.removesuffix("n")) or by_stem.get(f"{stem.removesuffix('n')}0")
-        if stem and namesake and _alike(output, namesake):
+        if stem and namesake and alike(output, namesake):
             yield output, namesake
         elif len(inputs) > 1 and len(outputs) > 1 and output is not outputs[0] and declared_shape(output.info):
-            fitting = [value for value in inputs[1:] if _alike(output, value)]
-            if len(fitting) == 1 and sum(_alike(other, fitting[0]) for other in outputs[1:]) == 1:
+            fitting = [value for value in inputs[1:] if alike(output, value)]
+            if len(fitting) == 1 and sum(alike(other, fitting[0]) for other in outputs[1:]) == 1:
                 yield output, fitting[0]
 
 
@@ -30,7 +30,8 @@ def _stem(name: str) -> str:
     return "".join(word for word in words if not re.fullmatch(_TIME, word))
 
 
-def _alike(first: Value, second: Value) -> bool:
+def alike(first: Value, second: Value) -> bool:
+    """Whether one could be fed as the other, by their declared shapes."""
     one, other = declared_shape(first.info), declared_shape(second.info)
     if one is None or other is None:
         return True

@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.errors import Error, brief
+from bf16conv.model.filters import Filters
 from bf16conv.numerics import Array, Format, widen
 
 # A constant of this many elements is a weight: it is stored once, and kept out of onnx's C++ calls.
@@ -20,10 +21,14 @@ _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Weight:
+    """A stored tensor, and what is done to it as it is read: first the scale, then the rounding."""
+
     proto: TensorProto
     file: Path | None = None
     offset: int = 0
-    narrowed: Format | None = None  # it is rounded to this as it is read
+    scale: Array | None = None  # of the tensor's rank, and broadcast over it
+    narrowed: Format | None = None
+    filters: Filters | None = None
 
     @classmethod
     def of(cls, array: Array) -> "Weight":
@@ -50,17 +55,39 @@ class Weight:
     def nbytes(self) -> int:
         return _byte_length(self.data_type, self.size)
 
-    def to(self, format: Format) -> "Weight":
-        return replace(self, narrowed=format)
+    def scaled(self, scale: Array) -> "Weight":
+        return replace(self, scale=scale if self.scale is None else self.scale * scale)
+
+    def to(self, format: Format, filters: Filters | None = None) -> "Weight":
+        return replace(self, narrowed=format, filters=filters)
 
     def array(self) -> Array:
         stored = self._stored()
-        return self.narrowed.narrow(stored) if self.narrowed else stored
+        return self._derived(stored, 0) if self._is_derived else stored
 
     def chunks(self) -> Iterator[Array]:
         """The bytes to save, piece by piece, so that memory does not depend on the tensor's size."""
-        for chunk in self._stored_chunks():
-            yield self.narrowed.narrow(chunk.view(np.float32)).view(np.uint8) if self.narrowed else chunk
+        if not self._is_derived:
+            yield from self._stored_chunks(_CHUNK_BYTES)
+            return
+        # A scale and a filter's rounding need whole rows.
+        row = tuple(self.proto.dims[1:]) if self.scale is not None or self.filters else ()
+        rows = max(_CHUNK_BYTES // (row_bytes := 4 * max(math.prod(row), 1)), 1)
+        for number, chunk in enumerate(self._stored_chunks(rows * row_bytes)):
+            yield self._derived(chunk.view(np.float32).reshape(-1, *row), number * rows).reshape(-1).view(np.uint8)
+
+    @property
+    def _is_derived(self) -> bool:
+        return self.narrowed is not None or self.scale is not None
+
+    def _derived(self, rows: Array, first: int) -> Array:
+        if self.scale is not None:
+            scale = self.scale[first : first + len(rows)] if len(self.scale) > 1 else self.scale
+            with np.errstate(all="ignore"):
+                rows = (rows * scale).astype(np.float32)
+        if self.narrowed and self.filters and rows.size:
+            return self.filters.round(rows, first, self.proto.dims[0], self.narrowed)
+        return self.narrowed.narrow(rows) if self.narrowed else rows
 
     def real_chunks(self) -> Iterator[Array]:
         """The values of a floating tensor, piece by piece."""
@@ -76,16 +103,16 @@ class Weight:
             proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=raw.tobytes())
         return _decode(proto)
 
-    def _stored_chunks(self) -> Iterator[Array]:
+    def _stored_chunks(self, size: int) -> Iterator[Array]:
         length = _byte_length(self.proto.data_type, self.size)
         if self.file:
-            for start in range(0, length, _CHUNK_BYTES):
-                yield self._read(start, min(_CHUNK_BYTES, length - start))
+            for start in range(0, length, size):
+                yield self._read(start, min(size, length - start))
             return
         proto = self.proto if self.proto.HasField("raw_data") else numpy_helper.from_array(self._stored())
         raw = np.frombuffer(proto.raw_data, np.uint8)
-        for start in range(0, length, _CHUNK_BYTES):
-            yield raw[start : start + _CHUNK_BYTES]
+        for start in range(0, length, size):
+            yield raw[start : start + size]
 
     def _read(self, start: int, count: int) -> Array:
         assert self.file

@@ -10,7 +10,7 @@ from onnx import AttributeProto, TensorProto, helper
 
 from bf16conv.model.graph import Graph, Model, Node, Value
 from bf16conv.model.inference import declared_type
-from bf16conv.model.read import ORIGINS_KEY
+from bf16conv.model.read import FOLDED_KEY, ORIGINS_KEY
 from bf16conv.model.types import type_proto
 from bf16conv.model.weights import Weight
 
@@ -91,8 +91,14 @@ def write_node(node: Node, proto: onnx.NodeProto, store: Store) -> None:
         _copy_notes(source, proto)
         if source.device_configurations:
             proto.device_configurations.extend(source.device_configurations)
-    if node.origins and all(entry.key != ORIGINS_KEY for entry in proto.metadata_props):
-        proto.metadata_props.add(key=ORIGINS_KEY, value=json.dumps(node.origins))
+    for key, record in ((ORIGINS_KEY, node.origins), (FOLDED_KEY, node.folded)):
+        if record:
+            set_metadata(proto, key, json.dumps(record))
+
+
+def set_metadata(holder: onnx.NodeProto | onnx.ModelProto, key: str, text: str) -> None:
+    entry = next((entry for entry in holder.metadata_props if entry.key == key), None)
+    (entry or holder.metadata_props.add(key=key)).value = text
 
 
 def _write_tensor(weight: Weight, name: str, tensor: TensorProto, store: Store) -> None:

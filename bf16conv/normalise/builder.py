@@ -1,11 +1,12 @@
 """Writes the nodes that take the place of one node."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from bf16conv.model.graph import Model, Names, Node, Value
+from bf16conv.model.graph import Model, Names, Node, Value, present
 from bf16conv.model.types import numpy_type
 from bf16conv.model.weights import Weight
 from bf16conv.numerics import Array
@@ -66,3 +67,23 @@ def replace_nodes(model: Model, version: int, replacement: Callable[[Builder], N
             replacement(builder)
             nodes += builder.nodes or [node]
         scope.nodes = nodes
+
+
+def drop_unread(model: Model, candidates: Iterable[Value]) -> None:
+    """Remove those of the values that nothing reads, and then what only their makers read. Edits `model`."""
+    scopes = list(model.graph.scopes())
+    reads = Counter(value for scope in scopes for value in scope.outputs)
+    reads.update(value for node in model.graph.walk() for value in present(node.inputs))
+    standing, dropped, pending = set(model.graph.walk()), set(), list(candidates)
+    while pending:
+        value = pending.pop()
+        if reads[value] or value.overridable:
+            continue
+        dropped.add(value)
+        if (node := value.producer) in standing and node and not any(reads[made] for made in present(node.outputs)):
+            standing.remove(node)
+            reads.subtract(inputs := present(node.inputs))
+            pending += inputs
+    for scope in scopes:
+        scope.nodes = [node for node in scope.nodes if node in standing]
+        scope.initializers = [value for value in scope.initializers if value not in dropped]

@@ -4,7 +4,7 @@ from functools import cached_property
 
 from bf16conv.model.graph import Model, Node
 from bf16conv.model.ops import CONTROL_FLOW
-from bf16conv.numerics import Format
+from bf16conv.options import Options
 from bf16conv.plan.flow import Flow
 from bf16conv.plan.hazards import Hazards, find_hazards
 from bf16conv.plan.idioms import find_idioms
@@ -12,15 +12,17 @@ from bf16conv.plan.selection import Selection
 
 
 class Analysis:
-    def __init__(self, model: Model, format: Format) -> None:
-        self.model, self.format = model, format
+    def __init__(self, model: Model, options: Options) -> None:
+        """Of the options, it reads only the format and which outputs are to be narrow."""
+        self.model, self._options = model, options
         self.flow = Flow(model)
         self.idioms = find_idioms(self.flow)
         self.selection = Selection(model, self.idioms)
 
     @cached_property
     def hazards(self) -> Hazards:
-        return find_hazards(self.flow, self.idioms, self.format)
+        outputs = [value for value in self.model.graph.outputs if not self._options.narrows(value.name)]
+        return find_hazards(self.flow, self.idioms, self._options.format, outputs)
 
     @cached_property
     def sealed(self) -> dict[Node, Node]:

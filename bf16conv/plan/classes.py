@@ -33,7 +33,7 @@ def classify(analysis: Analysis, policy: Policy, options: Options, opset_for: Op
     has_heavy = any(v.kind in HEAVY or v.kind in INTEGER_HEAVY or policy.is_heavy(v.node) for v in vertices)
     classes = {}
     for vertex in filter(_may_touch_float32, vertices):
-        classed = _by_policy(analysis, policy, options, vertex)
+        classed = by_policy(analysis, policy, vertex)
         classed.heavy = policy.is_heavy(vertex.node)
         if classed.class_ == "safe" and (classed.heavy or not has_heavy):
             classed.class_ = "bf16"  # there is nothing for it to follow
@@ -54,7 +54,7 @@ def _may_touch_float32(vertex: Vertex) -> bool:
     return any(value and (value.type is None or FLOAT in value.type) for value in (*vertex.inputs, *vertex.outputs))
 
 
-def _by_policy(analysis: Analysis, policy: Policy, options: Options, vertex: Vertex) -> Classed:
+def by_policy(analysis: Analysis, policy: Policy, vertex: Vertex) -> Classed:
     """Strongest first."""
     node = vertex.node
     if node in analysis.sealed:

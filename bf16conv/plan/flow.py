@@ -39,6 +39,7 @@ class Flow:
         self.vertices: list[Vertex] = []  # in running order; only a carried port reads a later value
         self._add(model.graph)
         self.maker = {value: vertex for vertex in self.vertices for value in present(vertex.outputs)}
+        self.interface = {*model.graph.inputs, *model.graph.outputs}
         self._kinds = {vertex.kind for vertex in self.vertices}
         self.readers: defaultdict[Value, list[Vertex]] = defaultdict(list)
         for vertex in self.vertices:

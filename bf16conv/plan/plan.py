@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from bf16conv.model.filters import Filters
 from bf16conv.model.graph import Value
 from bf16conv.model.ports import Use
 from bf16conv.numerics import Format
@@ -36,3 +37,4 @@ class TypeAssignment:
     uses: frozenset[Use]  # read in the format
     copied: frozenset[Value]  # small constants that get a 16-bit twin
     clamped: frozenset[Value]  # saturated before their Cast
+    filters: Mapping[Value, Filters]  # convolution weights

@@ -4,6 +4,9 @@ import logging
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
+from bf16conv.model.filters import Filters
 from bf16conv.model.graph import FLOAT, Node, Value, present
 from bf16conv.model.ports import Use
 from bf16conv.options import Options
@@ -48,9 +51,10 @@ class Planner:
             uses.update(vertex.use(index) for index in switch.inputs)
         stored, copied = self._constants()
         values |= stored
+        filters = {} if self.options.choices.no_fold else self._filters(stored | copied)
         clamped = self.analysis.hazards.huge - values - copied
         return TypeAssignment(
-            self.options.format, frozenset(values), frozenset(uses), frozenset(copied), frozenset(clamped)
+            self.options.format, frozenset(values), frozenset(uses), frozenset(copied), frozenset(clamped), filters
         )
 
     @cached_property
@@ -85,12 +89,12 @@ class Planner:
     def _interface(self) -> tuple[set[Value], set[Value]]:
         """The inputs and the outputs that become narrow."""
         graph, hazards = self.analysis.model.graph, self.analysis.hazards
-        if not self.options.choices.bf16_io or not self._can_cast:
+        if not self._can_cast:
             return set(), set()
 
         def free(value: Value) -> bool:
             fixed = value.weight or value.sparse or value in hazards.exact or value in hazards.masks
-            return value.type == FLOAT and not fixed
+            return value.type == FLOAT and self.options.narrows(value.name) and not fixed
 
         return set(filter(free, graph.inputs)), set(filter(free, graph.outputs))
 
@@ -110,6 +114,24 @@ class Planner:
             elif readers.narrow and not weight.is_large:
                 copied.add(value)
         return stored, copied
+
+    def _filters(self, rounded: set[Value]) -> dict[Value, Filters]:
+        """The rounded constants that only Convs read, as their weights."""
+        flow, found = self.analysis.flow, {}
+        for conv in flow.of_kind("Conv"):
+            weight, bias = conv.inputs[1], conv.node.input(2)
+            if not weight or weight not in rounded or not weight.weight or len(dims := weight.weight.proto.dims) < 3:
+                continue
+            if all(reader.kind == "Conv" and reader.inputs[1] is weight for reader in flow.readers[weight]):
+                levels, groups = self.options.user.levels.get(conv.node.id), conv.node.get("group", 1)
+                found[weight] = Filters()
+                if levels and len(levels.means) == groups * dims[1] and len(flow.readers[weight]) == 1:
+                    held = bias.constant if bias and bias in rounded and conv in self.painting.narrow else None
+                    means = np.array(levels.means, np.float32).reshape(groups, -1)
+                    found[weight] = Filters(
+                        means, levels.deviation, held.array() if held and held.size == dims[0] else None
+                    )
+        return found
 
     def _ruling(self, node: Node, vertex: Vertex | None) -> Ruling:
         format = self.options.format

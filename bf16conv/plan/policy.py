@@ -27,6 +27,11 @@ class Policy:
                 return placed
         return None
 
+    def keeps(self, node: Node) -> bool:
+        """Whether the user asks for the node in float32."""
+        placed = None if node in self.forced else self.users_rule(node)
+        return node in self.kept or bool(placed and placed.rule.class_ == "fp32")
+
     def our_rule(self, node: Node) -> PlacedRule | None:
         return self._ours_for(node)[0]
 
@@ -54,6 +59,8 @@ class Policy:
                 warnings.append(f"Warning: in {placed.place}, {absent[0]!r} matches no node{more}.{hint}")
             elif not any(self.matches(placed, node) for node in self._model.graph.walk()):
                 names = [*placed.ops.patterns, *placed.idioms.patterns]
+                if any(map(self._selection.was_folded, placed.ops.patterns)):
+                    continue
                 missing = [name for name in names if not self._selection.nodes([name])]
                 hint = self._selection.nearest(missing[0], ops_only=True) if missing else ""
                 warnings.append(f"Warning: {placed.place} ({placed.matchers}) matches no node.{hint}")

@@ -2,18 +2,22 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cache
 
 from bf16conv.errors import Error
-from bf16conv.model.graph import FLOAT, Model, Node
+from bf16conv.model.graph import FLOAT, Model, Node, present
 from bf16conv.model.ops import RECURRENT
 from bf16conv.normalise.declarations import correct_shapes
 from bf16conv.normalise.expand import expand
+from bf16conv.normalise.fold import fold
 from bf16conv.normalise.fused import EXPANSION_OPSET, FUSED
 from bf16conv.normalise.opset import obstacle, raise_opset
 from bf16conv.options import Options
 from bf16conv.plan.analysis import Analysis
+from bf16conv.plan.classes import by_policy
 from bf16conv.plan.legality import kernel_types
 from bf16conv.plan.opsets import choose_opset
+from bf16conv.plan.policy import Policy
 from bf16conv.rulebook.files import check_spelling
 
 _log = logging.getLogger(__name__)
@@ -31,7 +35,8 @@ def prepare(original: Model, options: Options) -> Prepared:
     check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origins)})
     model, notes = _at_one_opset(original), list(options.target.warnings)
     model = _expanded(model, options, notes)
-    analysis = Analysis(model, options.format)
+    analysis = _folded(Analysis(model, options), options)
+    model = analysis.model
     notes += analysis.selection.check("--keep-fp32", options.choices.keep_fp32)
     notes += analysis.selection.check("--force-bf16", options.choices.force_bf16)
     choice = choose_opset(analysis, options)
@@ -41,7 +46,7 @@ def prepare(original: Model, options: Options) -> Prepared:
         model = raise_opset(model, choice.opset)
     model = correct_shapes(model, notes)
     if model is not analysis.model:
-        analysis = Analysis(model, options.format)
+        analysis = Analysis(model, options)
     return Prepared(original, analysis, tuple(notes))
 
 
@@ -65,6 +70,24 @@ def _expanded(model: Model, options: Options, notes: list[str]) -> Model:
     _log.info("expand: %d nodes (%s)", len(nodes), ops)
     notes.append(f"Expanded into standard ops: {ops}.")
     return expand(model, {node.id for node in nodes})
+
+
+def _folded(analysis: Analysis, options: Options) -> Analysis:
+    """A node that is to stay float32 is not folded, since its host would take it along."""
+    if options.choices.no_fold or options.stores_weights:
+        return analysis
+    policy = cache(lambda: Policy(analysis, options))
+
+    def may_fold(node: Node) -> bool:
+        vertex = analysis.flow.maker[present(node.outputs)[0]]
+        kept = by_policy(analysis, policy(), vertex).class_ == "fp32"
+        return not kept or (vertex in analysis.hazards.solved_by_folding and not policy().keeps(node))
+
+    # At any version: the opset is yet to be chosen.
+    hard_sigmoid = any(options.target.has_kernel("HardSigmoid", since, {"T": options.format.name}) for since in (6, 22))
+    model = fold(analysis.model, may_fold, hard_sigmoid=hard_sigmoid)
+    _log.info("fold: %d nodes", sum(len(node.folded) for node in model.graph.walk()))
+    return analysis if model is analysis.model else Analysis(model, options)
 
 
 def _needs_expanding(model: Model, node: Node, options: Options) -> bool:

@@ -36,7 +36,7 @@ class Selection:
         """Refuses a pattern that matches nothing, and returns a warning for each id that selects more than its node."""
         warnings = []
         for pattern in (selector for selector in selectors if isinstance(selector, str)):
-            if not (found := self.nodes([pattern])):
+            if not (found := self.nodes([pattern])) and not self.was_folded(pattern):
                 hint = self.nearest(pattern)
                 raise Error(f"{flag} {pattern!r} matches no node, op or idiom in {self._model.label}.{hint}")
             if pattern in self._by_id and (others := len(found.difference(self._by_id[pattern]))):
@@ -45,6 +45,10 @@ class Selection:
                     f"For that node alone, write {EXACT + pattern!r}."
                 )
         return warnings
+
+    def was_folded(self, pattern: str) -> bool:
+        """Whether it names the op of a node that was folded away."""
+        return Globs(pattern).match(op for node in self._model.graph.walk() for _, op in node.folded)
 
     def nearest(self, pattern: str, *, ops_only: bool = False) -> str:
         """A sentence that offers the nearest names."""
@@ -67,8 +71,8 @@ class Selection:
 
     @cached_property
     def _by_id(self) -> Index:
-        """A call or an expanded node stands for all the nodes that came out of it."""
-        return self._index(lambda node: (node.id, *node.origin_ids))
+        """A call or an expanded node stands for all that came out of it, and a folded node for the one it went into."""
+        return self._index(lambda node: (node.id, *node.origin_ids, *(name for name, _ in node.folded)))
 
     @cached_property
     def _by_printed_id(self) -> Index:

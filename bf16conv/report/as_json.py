@@ -57,7 +57,7 @@ def _conversion(summary: ConversionSummary) -> Json:
 
 
 def _tuning(summary: TuningSummary) -> Json:
-    curve = [{"bf16_share": point.share, "error": point.error} for point in summary.curve]
+    curve = [{"bf16_share": point.share, "error": point.error, "chosen": point.chosen} for point in summary.curve]
     return _fields(summary, but=("met", "warnings")) | {"curve": curve}
 
 

@@ -79,7 +79,7 @@ class ConversionSummary:
 class Moved:
     what: str
     nodes: tuple[str, ...]
-    effect: float
+    effect: float | None  # None if it was never probed
     share: float
 
 
@@ -87,6 +87,7 @@ class Moved:
 class CurvePoint:
     share: float
     error: float
+    chosen: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,7 @@ class TuningSummary:
     met: bool
     metric: str
     tolerance: float | None
+    margin: float
     search_error: float
     curve: tuple[CurvePoint, ...]
     trials: int = 0

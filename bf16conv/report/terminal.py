@@ -127,7 +127,7 @@ def _tuning(console: Console, tuning: TuningSummary) -> None:
     for line in wording.tuning_lines(tuning):
         say(console, line)
     if moved := tuning.moved:
-        rows = [(percent(m.effect), percent(m.share), m.what) for m in moved[:5]]
+        rows = [(wording.effect(m), percent(m.share), m.what) for m in moved[:5]]
         print_table(
             console, ["error alone", "of the work", f"moved to float32 ({min(len(moved), 5)} of {len(moved)})"], rows
         )

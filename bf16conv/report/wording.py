@@ -11,7 +11,7 @@ from bf16conv.compare.findings import has_hidden_loss
 from bf16conv.compare.metrics import OutputError
 from bf16conv.compare.task import Flip, TaskScore
 from bf16conv.plan.reason import Reason
-from bf16conv.report.content import ConversionSummary, Kept, TuningSummary, Verification
+from bf16conv.report.content import ConversionSummary, Kept, Moved, TuningSummary, Verification
 
 
 def percent(value: float | None) -> str:
@@ -139,10 +139,18 @@ def runtime_lines(conversion: ConversionSummary) -> list[str]:
 
 
 def tuning_lines(tuning: TuningSummary) -> list[str]:
-    if not tuning.curve[1:]:
-        return [tuning.outcome]
-    lines = [tuning.outcome, f"{tuning.metric} on the searched batches: {number(tuning.search_error)}"]
+    lines = [tuning.outcome]
+    if tuning.trials:
+        lines.append(f"{tuning.metric} on the searched batches: {number(tuning.search_error)}")
     if tuning.held_out_batches:
         seen = ", then used to tighten the plan" if tuning.held_out_used else ""
         lines[-1] += f"; on {tuning.held_out_batches} held out{seen}: {number(tuning.held_out_error)}"
+    if tuning.met and tuning.margin:
+        lines.append(
+            f"The spread between batches and samples calls for a margin of {tuning.margin:.0%} for unseen data."
+        )
     return lines
+
+
+def effect(move: Moved) -> str:
+    return "not probed" if move.effect is None else percent(move.effect)

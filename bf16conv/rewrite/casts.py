@@ -6,9 +6,10 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from bf16conv.model.graph import FLOAT, INSERTED, Graph, Model, Names, Node, Value, present
+from bf16conv.model.graph import FLOAT, INSERTED, Graph, Model, Names, Node, Value
 from bf16conv.model.ports import Use
 from bf16conv.model.weights import Weight
+from bf16conv.normalise.builder import drop_unread
 from bf16conv.plan.plan import TypeAssignment
 
 _MARK = onnx.NodeProto(doc_string=INSERTED)
@@ -16,8 +17,12 @@ _MARK = onnx.NodeProto(doc_string=INSERTED)
 
 def rewrite(model: Model, types: TypeAssignment) -> Model:
     """A new model. `model` stays as it is, and the two share their weights' storage."""
-    graph = _Rewriter(model, types).convert(model.graph)
-    return replace(model, graph=graph, opsets=dict(model.opsets), path=None, made_from=tuple(model.files()))
+    rewriter = _Rewriter(model, types)
+    graph = rewriter.convert(model.graph)
+    converted = replace(model, graph=graph, opsets=dict(model.opsets), path=None, made_from=tuple(model.files()))
+    if rewriter.bypassed:
+        drop_unread(converted, rewriter.bypassed)
+    return converted
 
 
 class _Rewriter:
@@ -28,7 +33,7 @@ class _Rewriter:
         self._made: dict[Value, Value] = {}  # as its producer makes it
         self._other: dict[Value, Value] = {}  # in the other precision
         self._home: dict[Value, Graph] = {}
-        self._bypassed: set[Value] = set()
+        self.bypassed: set[Value] = set()
 
     def convert(self, old: Graph) -> Graph:
         graph = Graph([], [], [], source=old.source)
@@ -46,14 +51,15 @@ class _Rewriter:
                     output.name, made.info = value.name, None
                     made.name = self._tensor_names.fresh(self._suffixed(value, narrow=made.format is self._format))
             graph.outputs.append(output)
-        if self._bypassed and old is self._model.graph:
-            self._drop_bypassed_casts(graph)
         return graph
 
     def _retyped(self, value: Value) -> Value:
         if value not in self._types.values:
             return Value(value.name, value.type, value.info, value.weight, value.sparse, value.overridable)
-        return Value(value.name, self._format.tensor_type, value.info, value.weight and value.weight.to(self._format))
+        return Value(value.name, self._format.tensor_type, value.info, self._narrowed(value))
+
+    def _narrowed(self, value: Value) -> Weight | None:
+        return value.weight and value.weight.to(self._format, self._types.filters.get(value))
 
     def _node(self, old: Node) -> Node:
         inputs = [value and self._read(value, (old, index)) for index, value in enumerate(old.inputs[: _reads(old)])]
@@ -81,7 +87,7 @@ class _Rewriter:
         cast = value.producer if value.producer and value.producer.kind == "Cast" else None
         if cast and (before := cast.inputs[0]) and before.format is self._format and isinstance(use[0], Node):
             # The model widens this value itself, and narrowing it again would give back what it had.
-            self._bypassed.add(self._made[value])
+            self.bypassed.add(self._made[value])
             return self._made[before]
         if value not in self._other:
             self._other[value] = self._in_other_precision(value, wanted)
@@ -92,7 +98,7 @@ class _Rewriter:
         graph, made = self._home[value], self._made[value]
         name = self._suffixed(value, narrow=narrow)
         if value in self._types.copied and value.weight:
-            return self._add(graph, "Constant", [], name, self._format.tensor_type, value.weight.to(self._format))
+            return self._add(graph, "Constant", [], name, self._format.tensor_type, self._narrowed(value))
         if value in self._types.clamped:
             made = self._clamp(graph, made)
         result = self._add(graph, "Cast", [made], name, self._format.tensor_type if narrow else FLOAT)
@@ -120,15 +126,6 @@ class _Rewriter:
             Node(self._ids.fresh(f"{name}/{op}"), op, "", self._model.opset, [*inputs], [made], source=_MARK)
         )
         return made
-
-    def _drop_bypassed_casts(self, graph: Graph) -> None:
-        scopes = list(graph.scopes())
-        read = {v for node in graph.walk() for v in present(node.inputs)} | {
-            v for scope in scopes for v in scope.outputs
-        }
-        unread = self._bypassed - read
-        for scope in scopes:
-            scope.nodes = [node for node in scope.nodes if node.output(0) not in unread]
 
 
 def _reads(node: Node) -> int:

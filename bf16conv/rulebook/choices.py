@@ -35,6 +35,7 @@ class Choices:
     force_bf16: tuple[Selector, ...] = _choice(TEXTS, (), "Convert these, even against a hazard.", metavar="GLOB")
     bf16_io: bool = _choice(FLAG, False, "Make the model's inputs and outputs 16-bit too.")
     expand_rnn: bool = _choice(FLAG, False, "Turn LSTM, GRU and RNN into 16-bit MatMuls in a Scan.")
+    no_fold: bool = _choice(FLAG, False, "Fold no constants into weights, and round each weight to nearest.")
 
 
 SPECS: dict[str, Spec] = {choice.name: choice.metadata["spec"] for choice in fields(Choices)}

@@ -12,12 +12,14 @@ from typing import Any
 from bf16conv.errors import Error, suggest
 from bf16conv.files import StrPath
 from bf16conv.rulebook.choices import PRESETS, SPECS
-from bf16conv.rulebook.rules import IDIOMS, Globs, OpDeclaration, PlacedRule, Rule, RuleFile
+from bf16conv.rulebook.rules import IDIOMS, Globs, InputLevels, OpDeclaration, PlacedRule, Rule, RuleFile
 from bf16conv.rulebook.tables import (
     DATA,
     FORMAT_VERSION,
     NAMES,
     NUMBER,
+    REAL,
+    REALS,
     TABLE,
     TABLES,
     TEXT,
@@ -29,7 +31,8 @@ from bf16conv.rulebook.targets import TARGETS
 
 RuleSource = StrPath | Rule
 
-_FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE}
+_FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE, "levels": TABLE}
+_LEVELS = {"means": REALS, "deviation": REAL}
 _RULE = {"op": NAMES, "idiom": NAMES, "domain": TEXT, "node": NAMES, "attribute": TABLE, "class": TEXT, "reason": TEXT}
 _OP = {"domain": TEXT, "name": NAMES, "inputs": TEXTS, "outputs": TEXTS, "types": TABLE}
 _OPTIONS = {name: spec.kind for name, spec in SPECS.items()}
@@ -106,7 +109,10 @@ def to_toml(content: RuleFile) -> str:
         fields = {key: getattr(placed.rule, "class_" if key == "class" else key) for key in _RULE}
         rules.append({key: value for key, value in fields.items() if value or (key == "domain" and value is not None)})
     tables = {"options": content.options, "op": [asdict(op) for op in content.ops], "rule": rules}
-    return tomli_w.dumps({"version": FORMAT_VERSION} | {key: table for key, table in tables.items() if table})
+    text = tomli_w.dumps({"version": FORMAT_VERSION} | {key: table for key, table in tables.items() if table})
+    for node, levels in content.levels.items():  # tomli_w would give each of thousands of numbers a line
+        text += f"\n{tomli_w.dumps({'levels': {node: {'deviation': levels.deviation}}})}means = {list(levels.means)}\n"
+    return text
 
 
 @contextmanager
@@ -143,6 +149,10 @@ def _read(path: Path, label: str) -> RuleFile:
         for number, entry in enumerate(table.get("op", []), 1):
             with _inside(f"op {number}"):
                 content.ops += _declarations(check_table(entry, _OP, required=_OP))
+        for node, entry in table.get("levels", {}).items():
+            with _inside(f"levels of {node!r}"):
+                check_table(entry, _LEVELS, required=_LEVELS)
+                content.levels[node] = InputLevels(tuple(entry["means"]), entry["deviation"])
         return content
 
 

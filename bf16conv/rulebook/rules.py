@@ -154,15 +154,25 @@ class OpDeclaration:
         return f"{self.domain}::{self.name}" if self.domain else self.name
 
 
+@dataclass(frozen=True)
+class InputLevels:
+    """What tuning measured of a Conv's input."""
+
+    means: tuple[float, ...]  # by channel
+    deviation: float
+
+
 @dataclass
 class RuleFile:
     rules: list[PlacedRule] = field(default_factory=list)
     ops: list[OpDeclaration] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    levels: dict[str, InputLevels] = field(default_factory=dict)  # by node id
     files: list[Path] = field(default_factory=list)
 
     def extend(self, other: "RuleFile") -> None:
         self.rules += other.rules
         self.ops += other.ops
+        self.levels |= other.levels
         self.files += other.files
         self.options |= other.options

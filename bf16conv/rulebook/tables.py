@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 TEXT, FLAG, NUMBER, TABLE = "a string", "true or false", "a whole number", "a table"
 TEXTS, NAMES, TABLES = "a list of strings", "a string or a list of strings", "a list of tables"
-RANGE = "two whole numbers"
+RANGE, REAL, REALS = "two whole numbers", "a number with a point", "a list of numbers with a point"
 
 
 def check_table(table: object, kinds: Mapping[str, str], required: Iterable[str] = ()) -> dict[str, Any]:
@@ -43,6 +43,6 @@ def check_version(table: object) -> None:
 
 def _is(value: object, kind: str) -> bool:
     if isinstance(value, list):
-        item = {TEXTS: str, NAMES: str, TABLES: dict, RANGE: int}.get(kind)
+        item = {TEXTS: str, NAMES: str, TABLES: dict, RANGE: int, REALS: float}.get(kind)
         return item is not None and all(type(entry) is item for entry in value) and (kind != RANGE or len(value) == 2)
-    return type(value) is {TEXT: str, NAMES: str, FLAG: bool, NUMBER: int, TABLE: dict}.get(kind)
+    return type(value) is {TEXT: str, NAMES: str, FLAG: bool, NUMBER: int, TABLE: dict, REAL: float}.get(kind)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from bf16conv.model.graph import Node
@@ -33,7 +34,7 @@ def as_rule_file(planner: Planner, folder: Path) -> RuleFile:
             saved[name] = as_text(chosen) if spec.kind == TEXTS else chosen
     if options.choices.target not in TARGETS:
         saved["target"] = os.path.relpath(options.choices.target, folder)
-    return RuleFile(rules, options.user.ops, saved)
+    return replace(options.user, rules=rules, options=saved)
 
 
 def exact_ids(nodes: Iterable[Node]) -> list[str]:

@@ -1,5 +1,6 @@
 """Orders the moves by error saved for work lost, then finds by running how few of them are enough."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Collection, Sequence
@@ -12,23 +13,18 @@ from bf16conv.execute.runner import Runs
 from bf16conv.tuning.moves import Move
 from bf16conv.tuning.objective import Objective, Result
 
+_log = logging.getLogger(__name__)
 _PROBES, _LIGHT_PROBES = 120, 36  # runs a batch; each resumes at its first change, so costs about half a run
+_MANY_MOVES = 1000  # probing then takes so long that a plan must be found before it
 _GIVE_BACKS = 8
+_CHEAP = 0.005  # of all the moves' cost
+_WORTH_TAKING = 0.8  # cheap moves stay if they leave no more than this of the error
 _EXPECTED_TRIALS = 20
+Moves = frozenset[Move]
 
 
 class OutOfTime(Exception):
     pass
-
-
-@dataclass(frozen=True)
-class Trial:
-    moves: frozenset[Move]
-    result: Result
-
-    @property
-    def cost(self) -> tuple[int, int]:
-        return sum(move.work + move.weights for move in self.moves), sum(move.cost for move in self.moves)
 
 
 class Deadline:
@@ -40,91 +36,75 @@ class Deadline:
             raise OutOfTime
 
 
+@dataclass(frozen=True)
+class Trial:
+    """One plan, run on the searched batches."""
+
+    moves: Moves
+    result: Result
+
+    @property
+    def cost(self) -> tuple[int, int]:
+        return sum(move.work + move.weights for move in self.moves), sum(move.cost for move in self.moves)
+
+
 class Search:
     def __init__(
-        self, moves: list[Move], objective: Objective, build: Callable[[Collection[Move]], Runs], deadline: Deadline
+        self,
+        objective: Objective,
+        build: Callable[[Collection[Move]], Runs],
+        searched: Sequence[Batch],
+        unseen: Sequence[Batch],
+        deadline: Deadline,
     ) -> None:
-        self.moves, self._objective, self._build, self._deadline = moves, objective, build, deadline
-        self._order: list[Move] = []
-        self.trials: dict[frozenset[Move], Trial] = {}
-        self.held_out: dict[frozenset[Move], Result] = {}
-        self.held_out_used = False
-        self._searched: Sequence[Batch] = ()
-        self._unseen: Sequence[Batch] = ()
+        self._objective, self._build, self._deadline = objective, build, deadline
+        self._searched, self._unseen = searched, unseen
+        self.moves: list[Move] = []
+        self.trials: dict[Moves, Trial] = {}
+        self.held_out: dict[Moves, Result] = {}
+        self.held_out_used = False  # they refuted a plan, and from then on every plan must pass them too
+        self._improved: Trial | None = None
 
     def best(self) -> Trial | None:
-        """The cheapest plan that passed and that no held-out batch has refuted."""
-        passing = [t for t in self.trials.values() if t.result.passes and self.held_out.get(t.moves, t.result).passes]
-        if self.held_out_used:
-            passing = [trial for trial in passing if trial.moves in self.held_out]
-        return min(passing, key=lambda trial: trial.cost, default=None)
+        """The cheapest plan that passed and that no held-out batch has refuted, with its cheap moves if they paid."""
+        holding = (t for t in self.trials.values() if t.result.passes and self._is_unrefuted(t.moves))
+        return self._improved or min(holding, key=lambda trial: trial.cost, default=None)
 
-    def run(self, searched: Sequence[Batch], unseen: Sequence[Batch], prober: Callable[[], Prober]) -> None:
+    def run(self, moves: list[Move], prober: Callable[[Sequence[Batch]], Prober]) -> None:
         """Whenever it is stopped, `best` holds what it has found."""
-        self._searched, self._unseen = searched, unseen
+        self.moves = moves
         self.passes(())
-        light = [move for move in self.moves if move.is_light]
-        enough = 0 < len(light) < len(self.moves) and self.passes(light)  # then no heavy op need move
-        probe = prober()
-        self._shorten(light if enough else self.moves, probe, _LIGHT_PROBES if enough else _PROBES)
-        if self._holds_on_unseen():
-            return
-        self.held_out_used = True
-        if enough and self.passes(light):
-            self._bisect()
-        else:
-            self._shorten(self.moves, probe if enough else None, _PROBES)
 
-    def _shorten(self, moves: list[Move], probe: Prober | None, budget: int) -> None:
-        if probe:
-            probe.measure([move.suspect for move in moves if move.suspect.overrides], budget)
-        self._order = sorted(moves, key=_gain, reverse=True)
-        if len(moves) == len(self.moves) and moves:
-            # An all-float32 model is no answer, so the most harmless piece of work always stays.
-            pieces = [m for m in moves if m.work] or [m for m in moves if m.weights] or moves
-            last = next(move for move in reversed(self._order) if move in pieces)
-            self._order.remove(last)
-            if not self._bisect():
-                harmless = min(pieces, key=lambda move: move.suspect.effect)
-                self.passes([move for move in moves if move is not harmless])
-        else:
-            self._bisect()
-        self._give_back()
+        # 1. If all the light moves together are enough, no heavy op need move.
+        light = [move for move in moves if move.is_light]
+        light_is_enough = 0 < len(light) < len(moves) and self.passes(light)
+        candidates = light if light_is_enough else moves
 
-    def _bisect(self) -> bool:
-        failing, passing = -1, len(self._order) + 1
-        while passing - failing > 1:
-            middle = (failing + passing) // 2
-            failing, passing = (failing, middle) if self.passes(self._order[:middle]) else (middle, passing)
-        return passing <= len(self._order)
+        # 2. In a large model, get some plan first, from the nodes' own errors alone.
+        if len(candidates) > _MANY_MOVES and not light_is_enough:
+            order = self._ordered(candidates, lambda move: move.suspect.prior)
+            any(self.passes(order[: len(order) * eighths // 8]) for eighths in (1, 4, 7, 8))
 
-    def _give_back(self) -> None:
-        """The last move usually overshoots. Spend the slack on the dearest moves that fit into it."""
-        per_effect = self.trials[frozenset()].result.excess / (math.hypot(*(m.suspect.effect for m in self.moves)) or 1)
-        tried: set[Move] = set()
-        for _ in range(_GIVE_BACKS):
-            if not (best := self.best()):
-                return
-            room, returned = 1 - best.result.excess**2, list[Move]()
-            for move in sorted((m for m in self._order if m in best.moves and m not in tried), key=lambda m: -m.cost):
-                # Light moves go back in bulk, heavy ones alone, so that a failure blames the right one.
-                needs = (move.suspect.effect * per_effect) ** 2
-                if needs <= room and (not returned or (move.is_light and returned[0].is_light)):
-                    returned.append(move)
-                    room -= 2 * needs
-            if not returned:
-                return
-            if not self.passes(best.moves.difference(returned)):
-                tried.update(returned[: max(len(returned) // 2, 1)])
+        # 3. Probe each move's effect on the outputs, and take as few as pass, the best first.
+        probe = prober(self._searched)
+        probe.measure(
+            [m.suspect for m in candidates if m.suspect.overrides], _LIGHT_PROBES if light_is_enough else _PROBES
+        )
+        self._shorten(candidates)
 
-    def _holds_on_unseen(self) -> bool:
-        best = self.best()
-        return best is None or not self._unseen or self.on_unseen(best.moves).passes
+        # 4. If the held-out batches refute that plan, search again with them.
+        if (best := self.best()) and not self._holds_on_unseen(best.moves):
+            self.held_out_used = True
+            if light_is_enough and not self.passes(light):
+                candidates = moves
+                probe.measure([move.suspect for move in moves if move.suspect.overrides], _PROBES)
+            self._shorten(candidates)
+            if not self.best():  # they reach nodes that the searched batches leave idle
+                prober(self._unseen).measure([move.suspect for move in moves if move.suspect.overrides], _PROBES)
+                self._shorten(moves)
 
-    def on_unseen(self, moves: frozenset[Move]) -> Result:
-        if moves not in self.held_out:
-            self.held_out[moves] = self._objective.measure(self._build(moves), self._unseen)
-        return self.held_out[moves]
+        # 5. Error that can be had almost for free is not left lying.
+        self._take_cheap_moves()
 
     def passes(self, moves: Collection[Move]) -> bool:
         key = frozenset(moves)
@@ -132,9 +112,83 @@ class Search:
             self._deadline.check()
             progress.advance("Trying plans", len(self.trials), max(_EXPECTED_TRIALS, len(self.trials) + 2))
             with progress.listening(lambda *_: self._deadline.check()):
-                self.trials[key] = Trial(key, self._objective.measure(self._build(key), self._searched))
-        return self.trials[key].result.passes and (not self.held_out_used or self.on_unseen(key).passes)
+                self.trials[key] = trial = Trial(key, self._objective.measure(self._build(key), self._searched))
+            _log.info("search, trial %d: %d moves leave %.3g", len(self.trials), len(key), trial.result.error)
+        return self.trials[key].result.passes and (not self.held_out_used or self._holds_on_unseen(key))
+
+    def on_unseen(self, moves: Moves) -> Result:
+        if moves not in self.held_out:
+            self.held_out[moves] = self._objective.measure(self._build(moves), self._unseen)
+        return self.held_out[moves]
+
+    def _holds_on_unseen(self, moves: Moves) -> bool:
+        """They must meet the tolerance themselves, and all the batches together must leave the margin."""
+        if not self._unseen:
+            return True
+        searched, unseen = self.trials[moves].result, self.on_unseen(moves)
+        weight = len(self._unseen) / (len(self._searched) + len(self._unseen))
+        pooled = math.sqrt((1 - weight) * searched.excess**2 + weight * unseen.excess**2)
+        return unseen.meets and pooled * (1 + searched.margin) <= 1
+
+    def _is_unrefuted(self, moves: Moves) -> bool:
+        return self._holds_on_unseen(moves) if moves in self.held_out else not self.held_out_used
+
+    def _ordered(self, moves: list[Move], effect: Callable[[Move], float]) -> list[Move]:
+        """By squared error for cost. An all-float32 model is no answer, so the last piece of work is left out."""
+        order = sorted(moves, key=lambda move: min(effect(move), 1e6) ** 2 / move.cost, reverse=True)
+        if len(moves) == len(self.moves) and moves:
+            pieces = set(_pieces_of_work(moves))
+            order.remove(next(move for move in reversed(order) if move in pieces))
+        return order
+
+    def _shorten(self, moves: list[Move]) -> None:
+        order = self._ordered(moves, lambda move: move.suspect.effect)
+        if not self._bisect(order) and len(order) < len(moves):
+            harmless = min(_pieces_of_work(moves), key=lambda move: move.suspect.effect)
+            self.passes([move for move in moves if move is not harmless])
+        self._give_back(order)
+
+    def _bisect(self, order: list[Move]) -> bool:
+        """Finds the shortest start of `order` that passes, and says whether there is one."""
+        failing, passing = -1, len(order) + 1
+        while passing - failing > 1:
+            middle = (failing + passing) // 2
+            failing, passing = (failing, middle) if self.passes(order[:middle]) else (middle, passing)
+        return passing <= len(order)
+
+    def _give_back(self, order: list[Move]) -> None:
+        """The last move usually overshoots. Spend the slack on the dearest moves that fit into it."""
+        all_effects = math.hypot(*(move.suspect.effect for move in self.moves)) or 1
+        excess_per_effect = self.trials[frozenset()].result.with_margin / all_effects
+        needed: set[Move] = set()
+        for _ in range(_GIVE_BACKS):
+            if not (best := self.best()):
+                return
+            room, returned = 1 - best.result.with_margin**2, list[Move]()  # independent errors add in squares
+            for move in sorted((m for m in order if m in best.moves and m not in needed), key=lambda m: -m.cost):
+                # Light moves go back in bulk, heavy ones alone, so that a failure blames the right one.
+                takes = (move.suspect.effect * excess_per_effect) ** 2
+                if takes <= room and (not returned or (move.is_light and returned[0].is_light)):
+                    returned.append(move)
+                    room -= 2 * takes
+            if not returned:
+                return
+            if not self.passes(best.moves.difference(returned)):
+                needed.update(returned[: max(len(returned) // 2, 1)])
+
+    def _take_cheap_moves(self) -> None:
+        if not (best := self.best()):
+            return
+        left = [move for move in self.moves if move not in best.moves and move.suspect.effect]
+        budget, cheap = _CHEAP * sum(move.cost for move in self.moves), []
+        for move in sorted(left, key=lambda move: -(move.suspect.effect**2) / move.cost):
+            if move.cost <= budget:
+                cheap.append(move)
+                budget -= move.cost
+        more = best.moves.union(cheap)
+        if cheap and self.passes(more) and self.trials[more].result.excess <= _WORTH_TAKING * best.result.excess:
+            self._improved = self.trials[more] if self._holds_on_unseen(more) else None
 
 
-def _gain(move: Move) -> float:
-    return min(move.suspect.effect, 1e6) ** 2 / move.cost
+def _pieces_of_work(moves: list[Move]) -> list[Move]:
+    return [move for move in moves if move.work] or [move for move in moves if move.weights] or moves

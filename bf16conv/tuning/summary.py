@@ -13,22 +13,27 @@ def moved(search: Search, chosen: Trial) -> tuple[Moved, ...]:
     shares = _shares(search.moves)
     moves = sorted((move for move in search.moves if move in chosen.moves), key=lambda move: -move.suspect.effect)
     return tuple(
-        Moved(what=m.what, nodes=tuple(node.id for node in m.nodes), effect=m.suspect.effect, share=shares[m])
+        Moved(
+            what=m.what,
+            nodes=tuple(node.id for node in m.nodes),
+            effect=m.suspect.effect if m.suspect.probed else None,
+            share=shares[m],
+        )
         for m in moves
     )
 
 
-def curve(search: Search) -> Iterator[CurvePoint]:
-    """The plans that no cheaper one beats."""
+def curve(search: Search, chosen: Trial | None) -> Iterator[CurvePoint]:
+    """The plans that no cheaper one beats, and the chosen one."""
     shares, lowest = _shares(search.moves), None
 
     def lost(trial: Trial) -> float:
         return math.fsum(shares[move] for move in trial.moves)
 
     for trial in sorted(search.trials.values(), key=lambda trial: (lost(trial), trial.cost)):
-        if lowest is None or trial.result.excess < lowest:
-            lowest = trial.result.excess
-            yield CurvePoint(share=1 - lost(trial), error=trial.result.error)
+        if lowest is None or trial.result.excess < lowest or trial is chosen:
+            lowest = min(trial.result.excess, math.inf if lowest is None else lowest)
+            yield CurvePoint(share=1 - lost(trial), error=trial.result.error, chosen=trial is chosen)
 
 
 def _shares(moves: list[Move]) -> dict[Move, float]:

@@ -13,6 +13,7 @@ from bf16conv.compare.parts.part import Pair, Part
 from bf16conv.compare.parts.ranking import Ranking
 from bf16conv.compare.parts.rare import RareValues
 from bf16conv.compare.parts.slices import Batches, Columns
+from bf16conv.compare.parts.spread import Spread
 from bf16conv.numerics import Array, is_real
 
 __all__ = ["Part", "Parts"]
@@ -21,6 +22,7 @@ __all__ = ["Part", "Parts"]
 class Parts:
     def __init__(self, classes: Classes) -> None:
         self._of_floats = (OrdinaryValues(), Batches(), Columns(), Movement(classes), Ranking())
+        self.spread = Spread()
         self._of_integers = RareValues()
         self._probabilities = True  # all that was seen lies in [0, 1]
 
@@ -31,7 +33,7 @@ class Parts:
             self._probabilities &= bool(reference.min() >= 0 and reference.max() <= 1)
             pair = Pair(reference, other, label)
             with np.errstate(all="ignore"):
-                for check in self._of_floats:
+                for check in (*self._of_floats, self.spread):
                     check.add(pair)
         elif reference.dtype.kind in "biu":
             self._of_integers.add(reference, other)

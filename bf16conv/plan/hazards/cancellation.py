@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from bf16conv.model.casts import made_by, source
 from bf16conv.model.constants import filled_with, scalar
 from bf16conv.model.graph import Node, Value
-from bf16conv.model.ops import MOVERS, TENSORFLOW, Reach
+from bf16conv.model.ops import AVERAGES, MOVERS, TENSORFLOW, Reach
 from bf16conv.plan.hazards.record import Hazards
 from bf16conv.plan.idioms import squared
 from bf16conv.plan.reason import Reason
 
-_AVERAGES = ("ReduceMean", "ReduceSum", "ReduceSumSquare", "AveragePool", "GlobalAveragePool", f"{TENSORFLOW}Sum")
+_AVERAGES = (*sorted(AVERAGES), "ReduceSumSquare")
 _PRODUCTS = ("Mul", "Pow", f"{TENSORFLOW}Square")
 _SCALINGS = ("Add", "Sub", "Mul", "Div", "Max", "Min")
 _CHOICES = ("Where", "Concat")
@@ -83,21 +83,13 @@ def _behind_scaling(value: Value | None, *kinds: str) -> Node | None:
 
 
 def _is_variance(node: Node) -> bool:
-    """E[xy] - E[x]E[y], or |x|² - 2xy as in a distance matrix."""
+    """E[xy] - E[x]E[y] in light ops. `products.py` follows heavy ones."""
     for first, second in _subtractions(node):
         product = _behind_scaling(second, *_PRODUCTS)
         factors = [squared(product)] if squared(product) else product.inputs if product else []
         if _behind_scaling(first, *_AVERAGES) and factors and all(_behind_scaling(f, *_AVERAGES) for f in factors):
             return True
-        total = _behind_scaling(first, "Add")
-        if _behind_scaling(second, "MatMul", "Gemm") and any(map(_is_energy, total.inputs if total else [first])):
-            return True
     return False
-
-
-def _is_energy(value: Value | None) -> bool:
-    total = _behind_scaling(value, *_AVERAGES)
-    return bool(total and (total.op == "ReduceSumSquare" or squared(made_by(total.inputs[0], *_PRODUCTS))))
 
 
 def _near_one(value: Value | None, logarithm: bool, reach: int = _LOOK_BACK) -> bool:

@@ -1,6 +1,7 @@
 """What the hazard analyses found, and the walk that they share."""
 
 from collections.abc import Iterable
+from functools import cached_property
 
 from bf16conv.model.casts import source
 from bf16conv.model.graph import Value
@@ -14,18 +15,21 @@ _SAMPLE_TYPES = {"tensor(uint8)", "tensor(int8)", "tensor(uint16)", "tensor(int1
 
 
 class Hazards:
-    def __init__(self, flow: Flow, idioms: Idioms, format: Format) -> None:
+    def __init__(self, flow: Flow, idioms: Idioms, format: Format, wide_outputs: list[Value]) -> None:
+        self.wide_outputs = [value for value in wide_outputs if value.is_real and value.format is not format]
         self.flow, self.idioms, self.format = flow, idioms, format
         self.vertices: dict[Vertex, Reason] = {}  # stay float32, and why
         self.exact: set[Value] = set()  # are not rounded for storage or at the interface
         self.huge: set[Value] = set()  # may be finite, yet beyond the format
         self.masks: set[Value] = set()  # inputs that look like additive masks
+        self.solved_by_folding: set[Vertex] = set()  # need not be pinned if they are folded away
+        # What a heavy op has touched, and what comes from the inputs' values rather than from sizes or constants.
         heavy = (value for vertex in flow.vertices if vertex.kind in HEAVY for value in vertex.results())
         self.learned = flow.downstream(heavy, _passes_values)
         self._walked: set[tuple[Value, Reach]] = set()
         sources = (value for vertex in flow.vertices if _makes_data(vertex) for value in vertex.results())
         inputs = (value for value in flow.model.graph.inputs if value.is_real)
-        self._data = flow.downstream([*inputs, *sources], _passes_values)
+        self.data = flow.downstream([*inputs, *sources], _passes_values)
 
     def pin(self, vertex: Vertex, reason: Reason) -> None:
         self.vertices.setdefault(vertex, reason)
@@ -33,27 +37,36 @@ class Hazards:
 
     def keep_exact(self, values: Iterable[Value | None], reason: Reason, reach: Reach) -> None:
         """Pin the vertices that make these values, as far back as `reach` says."""
-        pending = [value for value in values if value and value.is_real]
+        pending = [(value, reach) for value in values if value and value.is_real]
         while pending:
-            value = pending.pop()
-            if (value, reach) in self._walked or (reach is Reach.UNLEARNED and value in self.learned):
+            value, reach = entry = pending.pop()
+            if entry in self._walked or (reach is Reach.UNLEARNED and value in self.learned):
                 continue
-            self._walked.add((value, reach))
+            self._walked.add(entry)
             vertex = self.flow.maker.get(value)
-            if (
-                vertex
-                and vertex.kind in HEAVY
-                and not (reach is Reach.THROUGH_HEAVY and self._works_on_raw_values(vertex))
-            ):
-                continue
+            if vertex and vertex.kind in HEAVY:
+                if reach is Reach.WITH_HEAVY:
+                    reach = Reach.TO_HEAVY
+                elif not (reach is Reach.ALL or (reach is Reach.THROUGH_HEAVY and self.works_on_raw_values(vertex))):
+                    continue
             self.exact.add(value)
             if vertex and vertex.kind not in INTEGER_HEAVY:
                 self.pin(vertex, reason)
-                if not self.idioms.normalises(vertex.node):
-                    pending += vertex.operands()
+                if reach is Reach.ALL or not self.idioms.normalises(vertex.node):
+                    pending += ((operand, reach) for operand in vertex.operands())
 
-    def _works_on_raw_values(self, vertex: Vertex) -> bool:
-        return all(value not in self.learned or value not in self._data for value in vertex.operands())
+    def feeds_heavy(self, vertex: Vertex) -> bool:
+        """It is heavy, or its results reach a heavy op."""
+        return vertex.kind in HEAVY or any(value in self._before_heavy for value in vertex.results())
+
+    @cached_property
+    def _before_heavy(self) -> dict[Value, None]:
+        return self.flow.upstream(
+            (x for vertex in self.flow.of_kind(*HEAVY) for x in vertex.operands()), lambda _: True
+        )
+
+    def works_on_raw_values(self, vertex: Vertex) -> bool:
+        return all(value not in self.learned or value not in self.data for value in vertex.operands())
 
 
 def _makes_data(vertex: Vertex) -> bool:
