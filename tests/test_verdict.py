@@ -122,6 +122,13 @@ def test_large_columns_do_not_hide_a_small_one(rows, axes, column):
     )
 
 
+def test_logits_that_shift_together_are_no_finding():
+    level = np.where(np.arange(40) == 7, 0, -80)[:, None]
+    logits = F(level + 3 * randn(1, 40, 500))
+    assert compared([logits], [rounded(logits + 0.6)], "logits").findings == []
+    assert compared([logits], [rounded(logits + 0.6)], "forecast").findings
+
+
 def test_state_that_is_fed_back_drifts(tmp_path):
     model, batch = subtle.smoother()
     np.savez(data := tmp_path / "d.npz", **batch)

@@ -33,6 +33,7 @@ _TUNE = "keep the nodes that make it in float32, or use --tune"
 _TAIL = "keep the last nodes before it in float32, or use --tune"
 _BOUNDS: dict[Kind, _Bound] = {
     "ordinary values": _Bound(0, 1, _TUNE),
+    "small values": _Bound(0.05, 4, _TUNE),
     "batch": _Bound(0.05, 4, "run --layers on that batch, or use --tune"),
     "column": _Bound(0.15, 4, _TUNE),
     "movement": _Bound(0.2, 4, "keep the nodes that carry the level in float32, or use --tune"),

@@ -21,7 +21,7 @@ __all__ = ["Part", "Parts"]
 
 class Parts:
     def __init__(self, classes: Classes) -> None:
-        self._of_floats = (OrdinaryValues(), Batches(), Columns(), Movement(classes), Ranking())
+        self._of_floats = (OrdinaryValues(), Batches(), Columns(classes), Movement(classes), Ranking())
         self.spread = Spread()
         self._of_integers = RareValues()
         self._probabilities = True  # all that was seen lies in [0, 1]

@@ -4,13 +4,13 @@ import math
 
 import numpy as np
 
-from bf16conv.compare.parts.part import FLOAT32_NOISE, Pair, Part, worst_of
+from bf16conv.compare.parts.part import FLOAT32_NOISE, Kind, Pair, Part, worst_of
 
 _OCTAVES, _BIAS = 2048, 1023  # of float64
 _GAP = 3  # nearly empty octaves between the ordinary values and the huge ones
 _BULK = 5  # octaves under the gap in which the ordinary values must be many, and no thin tail
 _FEWEST = 4
-_SURELY_HUGE = 500
+_SURELY_HUGE = 500  # a mask, beside which the rest is the whole result; logits, say, stay below
 
 
 class OrdinaryValues:
@@ -43,4 +43,5 @@ class OrdinaryValues:
         else:
             matters = bulk >= max(2 * _FEWEST, self._count[1:].sum() / 4) and limit > 100 * FLOAT32_NOISE * huge
         error = math.sqrt(self._noise[below].sum() / signal)
-        return Part("ordinary values", f"values near {huge:.2g} hide that the rest", error) if matters else None
+        kind: Kind = "ordinary values" if huge >= _SURELY_HUGE else "small values"
+        return Part(kind, f"values near {huge:.2g} hide that the rest", error) if matters else None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bf16conv.compare.classes import Classes
 from bf16conv.compare.parts.part import FLOAT32_NOISE, Pair, Part, per_index, worst_of
 from bf16conv.numerics import Array
 
@@ -51,8 +52,10 @@ class _Slices:
         return _Slices(*map(np.add, vars(self).values(), vars(other).values()))
 
 
-def _sliced(pair: Pair, axis: int) -> _Slices:
+def _sliced(pair: Pair, axis: int, class_axis: int | None = None) -> _Slices:
     values, error = pair.along(axis)
+    if class_axis not in {None, axis} and class_axis and pair.shape[class_axis] > _READ_SINGLY:
+        error = error - error.mean(class_axis, keepdims=True)  # a language model's logits shift together, harmlessly
     squares, nonzero = values * values, values != 0
     faint = nonzero & (squares < squares.mean() / _FAINT**2)
     return _Slices(*(per_index(array, axis) for array in (squares, error * error, nonzero, faint)))
@@ -61,7 +64,8 @@ def _sliced(pair: Pair, axis: int) -> _Slices:
 class Columns:
     """Samples, channels and columns. An axis of features adds up over the batches; the samples are new in each."""
 
-    def __init__(self) -> None:
+    def __init__(self, classes: Classes) -> None:
+        self._classes = classes
         self._open: dict[tuple[int, int], _Slices] = {}  # by rank and axis
         self._closed: dict[bool, Part | None] = {False: None, True: None}  # by whether they are probabilities
 
@@ -70,7 +74,7 @@ class Columns:
             key = (len(pair.shape), axis)
             if size == 1 or 1 < axis < len(pair.shape) - 1:  # rows of an image
                 continue
-            slices = _sliced(pair, axis)
+            slices = _sliced(pair, axis, self._classes.axis(len(pair.shape)) if self._classes is Classes.YES else None)
             if axis == 0 and len(pair.shape) > 1:
                 self._close(key, slices, f" in {pair.label}")
             elif (earlier := self._open.get(key)) and len(earlier.signal) == size:

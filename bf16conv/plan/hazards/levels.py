@@ -44,11 +44,8 @@ def _state(hazards: Hazards, inputs: list[Value], outputs: list[Value]) -> None:
 
 def _levels(hazards: Hazards, inputs: list[Value], outputs: list[Value]) -> None:
     flow, learned = hazards.flow, hazards.learned
-    takings = [
-        v
-        for v in flow.of_kind("Sub")
-        if v.inputs[0] in hazards.data and v.inputs[0] not in learned and hazards.feeds_heavy(v)
-    ]
+    sums = (v for v in flow.of_kind("Add", "Sub") if hazards.data.keys() >= {*v.operands()} and hazards.feeds_heavy(v))
+    takings = [v for v in sums if v.inputs[0] not in learned and (v.kind == "Sub" or v.inputs[1] not in learned)]
     # A heavy op may have measured the level, as a moving average by Conv does.
     makers = (
         maker for v in takings for x in flow.upstream(v.operands()[1:], _only_moves) if (maker := flow.maker.get(x))
