@@ -30,6 +30,7 @@ from bf16conv.rulebook.choices import Selector
 from bf16conv.rulebook.files import RuleSource, read_rules
 from bf16conv.rulebook.rules import OpDeclaration
 from bf16conv.tuning import tuner
+from bf16conv.tuning.ranges import measured
 from bf16conv.verify import Check, verify
 
 if TYPE_CHECKING:
@@ -43,19 +44,29 @@ Selectors = Selector | Iterable[Selector]
 def convert(
     model: ModelSource,
     *,
+    dtype: str | None = None,
     preset: str | None = None,
     rules: Rules = (),
     keep_fp32: Selectors = (),
     force_bf16: Selectors = (),
+    force_narrow: Selectors = (),
     bf16_io: bool = False,
+    narrow_all_io: bool = False,
     target: StrPath | None = None,
     expand_rnn: bool = False,
     no_fold: bool = False,
+    data: Data | None = None,
+    kernels: UserKernels | None = None,
 ) -> Conversion:
-    """Rewrite a model in bfloat16 mixed precision. It runs nothing, and `model` is never changed."""
-    options = resolve_options(check_arguments(locals()))
+    """Rewrite a model in 16-bit mixed precision. `model` is never changed.
+
+    It runs nothing, unless `data` is given for float16: then one float32 pass measures each tensor's range.
+    """
+    given = check_arguments(locals())
+    options = resolve_options(given)
     with collector_paused():
-        return Conversion(Converted.of(_load(model, options.user.ops), options))
+        converted = Converted.of(_load(model, options.user.ops), options)
+    return Conversion(converted if data is None else measured(converted, Check.of(given)))
 
 
 def diff(
@@ -95,7 +106,7 @@ def run(
     rules: Rules = (),
     kernels: UserKernels | None = None,
 ) -> dict[str, Any]:
-    """Execute any model, and return its outputs by name. A bfloat16 output is an ml_dtypes.bfloat16 array."""
+    """Execute any model, and return its outputs by name. A 16-bit output is an array of that type."""
     declared = read_rules(check_arguments(locals())["rules"]).ops
     loaded = opened(model)[1] if isinstance(model, Conversion) else _load(model, declared)
     runner = Check(engine=engine, kernels=kernels).runner(loaded)
@@ -118,11 +129,14 @@ def tune(
     layers: bool = False,
     engine: str | None = None,
     kernels: UserKernels | None = None,
+    dtype: str | None = None,
     preset: str | None = None,
     rules: Rules = (),
     keep_fp32: Selectors = (),
     force_bf16: Selectors = (),
+    force_narrow: Selectors = (),
     bf16_io: bool = False,
+    narrow_all_io: bool = False,
     target: StrPath | None = None,
     expand_rnn: bool = False,
     no_fold: bool = False,

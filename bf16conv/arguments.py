@@ -55,7 +55,7 @@ _BY_KIND: dict[str, tuple[str, Test]] = {
     TEXTS: ("a glob or a predicate, or a list of them", _one_or_more(_is(str, Callable))),
 }
 _EXPECTED: dict[str, tuple[str, Test]] = {
-    **{name: _BY_KIND[spec.kind] for name, spec in SPECS.items()},
+    **{name: _BY_KIND[spec.kind] for key, spec in SPECS.items() for name in (key, spec.alias or key)},
     **dict.fromkeys(("layers", "external_data"), _FLAG),
     **dict.fromkeys(("atol", "rtol", "max_seconds"), _AMOUNT),
     "path": ("a path", _PATH),

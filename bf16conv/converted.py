@@ -21,7 +21,8 @@ from bf16conv.plan.planner import Planner
 from bf16conv.plan.prepare import Prepared, prepare
 from bf16conv.plan.reason import Reason
 from bf16conv.plan.runtimes import what_stops
-from bf16conv.report.content import ConversionSummary, Kept, RuntimeFit, Sizes
+from bf16conv.plan.shortfall import blocked, why_unchanged
+from bf16conv.report.content import ConversionSummary, Kept, Range, RuntimeFit, Sizes
 from bf16conv.rewrite import postcondition
 from bf16conv.rewrite.casts import rewrite
 from bf16conv.rulebook.targets import RUNTIMES, load_target
@@ -47,6 +48,7 @@ class Converted:
     prepared: Prepared
     planner: Planner
     model: Model
+    ranges: tuple[Range, ...] | None = None  # if they were measured
 
     @classmethod
     def of(cls, original: Model, options: Options) -> "Converted":
@@ -82,7 +84,11 @@ class Converted:
 
     @cached_property
     def notes(self) -> tuple[str, ...]:
-        return (*self.prepared.notes, *self.planner.notes(), *filter(None, [self.options.target.note]))
+        format, target = self.options.format, self.options.target
+        notes = [*self.prepared.notes, *self.planner.notes(), *filter(None, [target.note])]
+        if not format.has_full_range and self.ranges is None and self.planner.painting.narrow:
+            notes.append(f"No ranges were measured, so the model may overflow {format.name}: give data, or verify it.")
+        return tuple(notes)
 
     def files(self) -> list[Path]:
         """Those that it was made from."""
@@ -107,7 +113,8 @@ class Converted:
         return sum(work.get(node.id, 0) for node in narrow) / max(sum(work.get(node.id, 0) for node in heavy), 1)
 
     def summary(self, *, measured: Work | None = None, sizes: Sizes | None = None) -> ConversionSummary:
-        rulings = self.planner.rulings
+        rulings, share = self.planner.rulings, self.share(measured)
+        unchanged = why_unchanged(self.planner)
         kept = (node for node, ruling in rulings.items() if ruling.precision == "float32" and node.op != "Constant")
         return ConversionSummary(
             dtype=self.options.format.name,
@@ -115,12 +122,16 @@ class Converted:
             target=self.options.target.name,
             opset_before=self.prepared.original.opset,
             opset_after=self.model.opset,
-            share=self.share(measured),
+            share=share,
             weight_share=self._weight_share(),
             casts_added=_casts(self.model) - _casts(self.prepared.analysis.model),
             float32=tuple(Kept(node=node.id, op=node.op, reason=rulings[node].reason) for node in kept),
             runtimes=tuple(self._runtimes()),
             notes=self.notes,
+            unchanged=unchanged,
+            warnings=tuple(blocked(self.prepared, self.planner, share))
+            or ((f"nothing was converted: {unchanged}",) if unchanged else ()),
+            ranges=self.ranges,
             sizes=sizes,
             reasons=FrozenDict({node.id: ruling.reason for node, ruling in rulings.items()}),
         )

@@ -24,6 +24,7 @@ from bf16conv.report.content import Content, Sizes, Verification
 from bf16conv.report.report import Report
 from bf16conv.rulebook.files import read_rules
 from bf16conv.rulebook.rules import Globs
+from bf16conv.tuning.ranges import measured
 from bf16conv.tuning.tuner import tune
 from bf16conv.verify import Check, check_interfaces, unverified, verify
 
@@ -71,6 +72,8 @@ def convert_file(
         check.validate_data(model)
     tuned = tune(model, options, check, max_seconds) if tunes else None
     converted = tuned.converted if tuned else Converted.of(model, options)
+    if not tuned and (verifies or check.data is not None):
+        converted = measured(converted, check)
     sizes = Sizes(before=_size(model.files()), after=_size(converted.save(to.model, external)))
     if tuned:
         content = tuned.content(written=to.model, sizes=sizes)

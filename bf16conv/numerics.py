@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from onnx import TensorProto
 
 Array = NDArray[Any]
+SURELY_A_MASK = 1e8  # no activation gets this large
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -22,6 +23,7 @@ class Format:
     onnx_type: int
     dtype: np.dtype[Any]
     largest: float
+    smallest: float  # that still has all its significant bits
     significant_bits: int
     first_opset: int  # the first in which Cast makes it
     huge: float  # a finite value from here on is taken for a mask
@@ -34,6 +36,11 @@ class Format:
     def tensor_type(self) -> str:
         """As schemas spell it."""
         return f"tensor({self.name})"
+
+    @property
+    def has_full_range(self) -> bool:
+        """As float32 has, so that only masks can overflow."""
+        return self.largest > 1e38
 
     def round(self, values: Array) -> Array:
         """What a Cast leaves of each value, as float32: nearest even, and infinity on overflow."""
@@ -58,6 +65,7 @@ BFLOAT16 = Format(
     onnx_type=TensorProto.BFLOAT16,
     dtype=np.dtype(ml_dtypes.bfloat16),
     largest=float(ml_dtypes.finfo(ml_dtypes.bfloat16).max),
+    smallest=2.0**-126,
     significant_bits=8,
     first_opset=13,
     huge=2.0**126,
@@ -69,6 +77,7 @@ FLOAT16 = Format(
     onnx_type=TensorProto.FLOAT16,
     dtype=np.dtype(np.float16),
     largest=65504.0,
+    smallest=2.0**-14,
     significant_bits=11,
     first_opset=7,
     huge=65504.0,

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bf16conv.errors import Error, suggest
-from bf16conv.numerics import BFLOAT16, Format
+from bf16conv.numerics import FORMATS, Format
 from bf16conv.rulebook.choices import SPECS, Choices
 from bf16conv.rulebook.files import read_rules
 from bf16conv.rulebook.rules import PlacedRule, RuleFile
@@ -51,12 +51,19 @@ def resolve_options(arguments: Mapping[str, Any]) -> Options:
     chosen: dict[str, Any] = {}
     for name, spec in SPECS.items():
         given, saved = arguments.get(name), user.options.get(name, spec.default)
+        aliased = arguments.get(spec.alias or name)
         if spec.kind == TEXTS:
-            chosen[name] = (*saved, *([given] if isinstance(given, str) or callable(given) else given or ()))
+            chosen[name] = (*saved, *_listed(given), *_listed(spec.alias and aliased))
         else:
-            chosen[name] = type(spec.default)(os.fspath(given) if isinstance(given, os.PathLike) else given or saved)
+            chosen[name] = type(spec.default)(
+                os.fspath(given) if isinstance(given, os.PathLike) else given or aliased or saved
+            )
         if spec.values and chosen[name] not in spec.values:
             hint = suggest(str(chosen[name]), spec.values) or f" Use one of {', '.join(spec.values)}."
             raise Error(f"unknown {name} {chosen[name]!r}.{hint}")
     choices = Choices(**chosen)
-    return Options(choices, user, load_target(choices.target), BFLOAT16)
+    return Options(choices, user, load_target(choices.target), FORMATS[choices.dtype])
+
+
+def _listed(given: Any) -> Any:
+    return [given] if isinstance(given, str) or callable(given) else given or ()

@@ -19,11 +19,13 @@ from bf16conv.execute.engine import Engine, UserKernels
 from bf16conv.execute.native import OpenVinoRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runner, Runs
 from bf16conv.execute.sources import Data, data_files
-from bf16conv.execute.stepping import ONCE, Carry
+from bf16conv.execute.stepping import ONCE, Carry, Stepping
 from bf16conv.execute.synthetic import Shapes, check_shapes
 from bf16conv.execute.trials import synthetic_batches
 from bf16conv.model.graph import Model
 from bf16conv.model.state import state_pairs
+from bf16conv.normalise.widen import widened
+from bf16conv.numerics import BFLOAT16, FLOAT16, FORMATS
 from bf16conv.report.content import Verification
 from bf16conv.rulebook.rules import Globs
 
@@ -102,9 +104,16 @@ class Check:
         chosen = Globs(self.outputs or "*")
         return [name for name in names if chosen.match([name])]
 
+    def stepping(self, model: Model) -> Stepping:
+        return self.carry
+
     def measures(self, model: Model) -> Measures:
         return Measures(
-            outputs=self.compared(model), gate=self.gate, labels=self.labels, stepping=self.carry, layers=self.layers
+            outputs=self.compared(model),
+            gate=self.gate,
+            labels=self.labels,
+            stepping=self.stepping(model),
+            layers=self.layers,
         )
 
     @cached_property
@@ -114,6 +123,10 @@ class Check:
 
     def runner(self, model: Model) -> Runs:
         return OpenVinoRunner(model) if self.engine == "openvino" else Runner(model, self.emulator)
+
+    def reference(self, original: Model) -> Runs:
+        """The original in float32, whatever 16-bit types it has itself."""
+        return self.runner(widened(original, FORMATS.values(), outputs_too=True))
 
     def batches(self, original: Runs) -> Iterable[Batch]:
         return synthetic_batches(original, self.shapes) if self.data is None else batches(original.model, self.data)
@@ -134,7 +147,7 @@ def verify(original: Model, converted: Model, check: Check) -> Verification:
     check_interfaces(original, converted, check)
     check.validate(original)
     check.carry.check(converted)
-    first, second = check.runner(original), check.runner(converted)
+    first, second = check.reference(original), check.runner(converted)
     return judge(first, second, check.batches(first), check)
 
 
@@ -143,13 +156,24 @@ def judge(
 ) -> Verification:
     found = compare(original, converted, given, check.measures(original.model), memo)
     listed = findings(check.gate, found, synthetic=check.data is None)
-    if check.engine == "openvino" and not cpu_has_bf16():
-        listed.append(Finding("this CPU has no bfloat16 instructions, so OpenVINO did not compute in bfloat16", False))
+    formats = {value.format for value in converted.model.values()}
+    if FLOAT16 in formats and found.first_non_finite and listed:
+        text = f"float16 first makes a NaN or Inf at the node {found.first_non_finite!r}"
+        listed.append(
+            Finding(f"{text}; convert with --data to keep such values in range, or use bfloat16", listed[0].fails)
+        )
+    if check.engine == "openvino" and FLOAT16 in formats:
+        listed.append(
+            Finding("OpenVINO computes float16 in float32 on the CPU, which hides rounding and overflow", False)
+        )
+    elif check.engine == "openvino" and not cpu_has_bf16():
+        listed.append(Finding("this CPU has no bfloat16 instructions, so OpenVINO only emulated bfloat16", False))
     _log.info("verify: %d batches, %d findings", found.batches, len(listed))
     return Verification(
         original=original.model.label,
         converted=converted.model.label,
         engine=check.engine if check.engine == "openvino" else check.emulator.name,
+        dtype=(FLOAT16 if FLOAT16 in formats and BFLOAT16 not in formats else BFLOAT16).name,
         gate=check.gate,
         synthetic=check.data is None,
         comparison=found,

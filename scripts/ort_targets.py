@@ -23,7 +23,8 @@ PROVIDERS: dict[str, dict[str, Any]] = {
     "CPUExecutionProvider": {
         "name": "ort-cpu",
         "weights_only": True,
-        "note": "ort-cpu has no bfloat16 arithmetic: this halves the file, and is no faster and no smaller in memory.",
+        "widens": ["float16"],
+        "note": "ort-cpu computes in float32: this halves the file, and is no faster and no smaller in memory.",
     },
     "CUDAExecutionProvider": {"name": "ort-cuda", "fallback": "ort-cpu"},
 }
@@ -36,7 +37,7 @@ def registered(provider: str) -> Kernels:
             continue
         first, last = kernel.version_range
         types = {
-            parameter: [name for name in ("float", "bfloat16") if f"tensor({name})" in allowed]
+            parameter: [name for name in ("float", "bfloat16", "float16") if f"tensor({name})" in allowed]
             for parameter, allowed in sorted(kernel.type_constraints.items())
         }
         # A kernel with no last version serves only the schema that it was written for.

@@ -10,6 +10,7 @@ import bf16conv
 from bf16conv.cli import options
 from bf16conv.cli.shell import Commands, working
 from bf16conv.errors import Error
+from bf16conv.rulebook.choices import DTYPES
 
 if TYPE_CHECKING:
     from bf16conv.jobs import Destinations
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 @options.verbose
 @click.version_option(bf16conv.__version__, prog_name="bf16conv")
 def main() -> None:
-    """Convert a float32 ONNX model to bfloat16 mixed precision, and prove how close the result is.
+    """Convert an ONNX model to bfloat16 or float16 mixed precision, and prove how close the result is.
 
     Exits 0 on success, 1 if the accuracy check fails, and 2 for bad input.
     """
@@ -30,11 +31,17 @@ def main() -> None:
 @main.command()
 @options.verbose
 @click.argument("model", type=options.PATH)
-@click.option("-o", "--output", type=options.PATH, metavar="FILE", help="Where to write.  [default: MODEL.bf16.onnx]")
+@click.option(
+    "-o",
+    "--output",
+    type=options.PATH,
+    metavar="FILE",
+    help="Where to write.  [default: MODEL.bf16.onnx or MODEL.fp16.onnx]",
+)
 @options.planning
 @options.checking
 @click.option("--no-verify", is_flag=True, help="Only convert; run nothing.")
-@click.option("--tune", is_flag=True, help="Search for the most bfloat16 that meets --tolerance (1% if not given).")
+@click.option("--tune", is_flag=True, help="Search for the most 16-bit work that meets --tolerance (1% if not given).")
 @click.option("--max-seconds", type=click.FloatRange(min=0), metavar="N", help="Bound the search.")
 @click.option("--save-rules", type=options.PATH, metavar="FILE", help="Write what the search found as a rule file.")
 @click.option("--external-data/--single-file", default=None, help="Where the weights go.  [default: as in MODEL]")
@@ -59,13 +66,9 @@ def convert(
             raise Error(f"--no-verify runs nothing, so it cannot go with --{name}")
     if not tune and (max_seconds is not None or save_rules):
         raise Error("--max-seconds and --save-rules need --tune")
-    check, to = _checking(
-        given,
-        tunes=tune,
-        model=output or model.parent / f"{model.name.removesuffix('.onnx')}.bf16.onnx",
-        rules=save_rules,
-    )
     chosen = resolve_options(given)
+    beside = model.parent / f"{model.name.removesuffix('.onnx')}.{chosen.format.suffix}.onnx"
+    check, to = _checking(given, tunes=tune, model=output or beside, rules=save_rules)
     with working():
         report = jobs.convert_file(
             model,
@@ -82,12 +85,12 @@ def convert(
 
 @main.command()
 @options.verbose
-@click.argument("fp32", type=options.PATH)
-@click.argument("bf16", type=options.PATH)
+@click.argument("fp32", type=options.PATH, metavar="ORIGINAL")
+@click.argument("bf16", type=options.PATH, metavar="CONVERTED")
 @options.checking
 @options.rule_files
 def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
-    """Report how far BF16's outputs are from FP32's. Any two models with the same inputs and outputs will do."""
+    """Report how far CONVERTED's outputs are from ORIGINAL's. Any two models with one interface will do."""
     from bf16conv import jobs
 
     check, to = _checking(given)
@@ -101,7 +104,7 @@ def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
 @click.argument("model", type=options.PATH)
 @options.planning
 @click.option("--filter", "globs", multiple=True, metavar="GLOB", help="Show only these node ids, ops or idioms.")
-@click.option("--precision", type=click.Choice(["bfloat16", "float32", "other"]), help="Show only nodes of this one.")
+@click.option("--precision", type=click.Choice([*DTYPES, "float32", "other"]), help="Show only nodes of this one.")
 def explain(model: Path, globs: tuple[str, ...], precision: str | None, **given: Any) -> None:
     """Show each node's precision, and the rule or hazard behind it. Writes no model."""
     from bf16conv import jobs
@@ -137,8 +140,8 @@ def list_rules(op: str | None, preset: str | None, rules: tuple[Path, ...]) -> N
 
 @main.command()
 @options.verbose
-@click.argument("fp32", type=options.PATH)
-@click.argument("bf16", type=options.PATH)
+@click.argument("fp32", type=options.PATH, metavar="ORIGINAL")
+@click.argument("bf16", type=options.PATH, metavar="CONVERTED")
 @options.inputs
 @click.option(
     "--runtime", type=click.Choice(["openvino", "ort-cpu", "ort-cuda"]), default="openvino", show_default=True

@@ -28,7 +28,7 @@ def _choice(name: str) -> Callable[[Any], Any]:
     """The flag has no default of its own, so that a rule file's value can apply."""
     spec = SPECS[name]
     return click.option(
-        f"--{name.replace('_', '-')}",
+        *(f"--{spelling.replace('_', '-')}" for spelling in (name, spec.alias) if spelling),
         is_flag=spec.kind == FLAG,
         multiple=spec.kind == TEXTS,
         type=click.Choice(spec.values) if spec.values else None,

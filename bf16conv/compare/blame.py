@@ -99,6 +99,9 @@ def _rounding_again(node: Node, consumers: dict[Node | None, list[Rounding]]) ->
 
 def _cause(original: Runner, rounding: Rounding | None, local: Local, *, broke: bool) -> tuple[str, str]:
     """`broke`: the node made the first NaN or Inf, although its rounding alone makes none."""
+    for index in sorted(rounding.weights.inputs) if rounding else ():
+        if rounding and not rounding.arrivals[index].through and (value := rounding.node.inputs[index]):
+            return "changed constant", f"{value.name!r} is still float32, but holds other values than the original"
     if rounding and math.isinf(local.weights):
         for index in rounding.weights.inputs:
             value = rounding.node.inputs[index]
@@ -113,7 +116,7 @@ def _cause(original: Runner, rounding: Rounding | None, local: Local, *, broke: 
                 return "overflow", f"{role} {value.name!r} holds {number:.3g}, which rounds to infinity"
     if math.isinf(local.inputs) and rounding:
         names = ", ".join(repr(value.name) for value in rounding.values(rounding.inputs.inputs))
-        return "overflow", f"rounding its input {names} makes a NaN or Inf, as a mask of -3.4e38 does"
+        return "overflow", f"rounding its input {names} makes a NaN or Inf: it is beyond the type's range"
     if math.isinf(local.own) or broke:
         return "overflow", "it makes a NaN or Inf where float32 has a number"
     if local.amplifier and local.amplified > max(_AMPLIFIED, local.own):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sized
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,8 +21,10 @@ from bf16conv.errors import ExecutionError, NoKernelError
 from bf16conv.execute.batches import Batch
 from bf16conv.execute.runner import Feed, Runner, Runs
 from bf16conv.execute.stepping import ONCE, Outputs, Stepping
+from bf16conv.numerics import FLOAT16
 
 _BLAMED_BATCHES = 2
+_SUSPECT = 0.02  # an error that float16's rounding alone hardly makes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +55,7 @@ class Measures:
     labels: str | None = None
     stepping: Stepping = ONCE
     layers: bool = False
+    names_overflow: bool = True  # even without layers
 
 
 class Memo:
@@ -130,16 +134,31 @@ class _Comparer:
             steps=self._drift.result(),
             coverage=None if entered is None else coverage(original.model, converted.model, entered),
         )
-        if not self._tracer or not self._worst:
+        if not self._worst:
             return found
-        first = self._tracer.first_non_finite
+        if not self._tracer:
+            return replace(found, first_non_finite=self._find_overflow()) if self._measures.names_overflow else found
         broke = any(output.new_nan or output.new_inf for output in found.outputs)
+        first = self._tracer.first_non_finite(broke_an_output=broke)
         feeds, error = [feed for _, feed in self._worst], self._worst[0][0]
         culprits, local = blame(self._tracer, feeds, self._measures.outputs, error, first if broke else None)
         layers = self._tracer.results(local)
         return replace(
             found, culprits=tuple(culprits), layers=tuple(layers), first_non_finite=first.id if first else None
         )
+
+    def _find_overflow(self) -> str | None:
+        """Without layers, one traced run still names the node. In float16, an overflow may end as a finite error."""
+        original, converted, (error, feed) = self._original, self._converted, self._worst[0]
+        if not isinstance(original, Runner) or not isinstance(converted, Runner) or error < _SUSPECT:
+            return None
+        if error < math.inf and not any(value.format is FLOAT16 for value in converted.model.values()):
+            return None
+        tracer = Layers(original, converted)
+        with suppress(ExecutionError):
+            tracer.run(feed, feed)
+        first = tracer.first_non_finite(broke_an_output=error == math.inf)
+        return first.id if first else None
 
     def _steps(self, batch: Batch) -> Iterator[tuple[int, Feed, Outputs, Outputs]]:
         """The original's feed and both models' outputs at each step."""

@@ -7,7 +7,7 @@ from bf16conv.compare.pairing import pair_nodes
 from bf16conv.model.branches import deciders
 from bf16conv.model.graph import Graph, Model, Node, present
 from bf16conv.model.ops import CASTS
-from bf16conv.normalise.fold import folded_like
+from bf16conv.normalise.replay import normalised_like
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,7 +21,7 @@ class Coverage:
 
 def coverage(original: Model, converted: Model, entered: Collection[Graph]) -> Coverage | None:
     skipped = list(_skipped(converted.graph, entered))
-    pairs = pair_nodes(folded_like(original, converted), converted) if skipped else {}
+    pairs = pair_nodes(normalised_like(original, converted), converted) if skipped else {}
     twins = {after: before for before, after in pairs.items()}
     never_ran, first, ruled_out = 0, "", True
     for owner, name in skipped:

@@ -10,7 +10,7 @@ from bf16conv.execute.runner import Feed, Runner
 from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.types import numpy_type
-from bf16conv.normalise.fold import folded_like
+from bf16conv.normalise.replay import normalised_like
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,14 +34,15 @@ class Layer:
 
 class Layers:
     def __init__(self, original: Runner, converted: Runner) -> None:
-        model = folded_like(original.model, converted.model)
+        model = normalised_like(original.model, converted.model)
         self._unfolded = None if model is original.model else original
         self.original, self.converted = Runner(model, original.engine) if self._unfolded else original, converted
         self.pairs = pair_nodes(model, converted.model)
         self._twin = pair_values(model, converted.model, self.pairs)
         self._wanted = set(self._twin.values())
         self._differences: dict[Value, Difference] = {}
-        self.first_non_finite: Node | None = None
+        self._first_infinite_mask: Node | None = None
+        self._first_overflow: Node | None = None
 
     def run(self, feed: Feed, own_feed: Feed) -> tuple[dict[str, Any], dict[str, Any]]:
         """Accumulates one batch, and returns both models' outputs. `own_feed` has the converted model's state."""
@@ -63,13 +64,22 @@ class Layers:
                         self._differences[value] = Difference(interior=True)
                     difference = self._differences[value]
                     difference.add(waiting[twin].popleft(), held)
-                    if not self.first_non_finite and (difference.new_nan or difference.new_inf):
-                        self.first_non_finite = twin.producer
+                    self._note_non_finite(difference, twin.producer)
         deque(ahead, maxlen=0)
         # The verdict must not rest on our own folding.
         return self._unfolded.run(feed) if self._unfolded else self.original.finish(first), self.converted.finish(
             second
         )
+
+    def first_non_finite(self, *, broke_an_output: bool) -> Node | None:
+        """A mask that became infinite does no harm, unless a NaN comes of it or it reaches an output."""
+        return self._first_overflow or (self._first_infinite_mask if broke_an_output else None)
+
+    def _note_non_finite(self, difference: Difference, node: Node | None) -> None:
+        if not self._first_overflow and (difference.overflows or difference.new_nan):
+            self._first_overflow = node if difference.overflows else self._first_infinite_mask or node
+        elif difference.new_inf:
+            self._first_infinite_mask = self._first_infinite_mask or node
 
     def results(self, local_errors: dict[Node, float]) -> list[Layer]:
         layers = []

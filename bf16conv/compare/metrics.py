@@ -11,7 +11,7 @@ import numpy as np
 from bf16conv.compare.classes import Classes
 from bf16conv.compare.parts import Part, Parts
 from bf16conv.frozen import FrozenDict
-from bf16conv.numerics import BFLOAT16, Array, is_real, widen
+from bf16conv.numerics import BFLOAT16, FLOAT16, SURELY_A_MASK, Array, is_real, widen
 
 _CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and BLAS starts no threads for them
 
@@ -92,6 +92,7 @@ class Difference:
         ) = 0
         self.noise = self._product = self._absolute = self._largest = 0.0
         self._not_close = self._rows = self._top1 = 0
+        self.overflows = 0  # new infinities that were no mask
         self._top5: int | None = None
         self.mismatches: int | None = None
         self.shape_change: str | None = None
@@ -150,7 +151,7 @@ class Difference:
         )
         a, b = a.astype(np.float64), b.astype(np.float64)
         squares = (a @ a, b @ b)
-        if not squares[0] + squares[1] < BFLOAT16.saturation**2:
+        if not squares[0] + squares[1] < (FLOAT16.largest if self._interior else BFLOAT16.saturation) ** 2:
             a, b = self._ordinary(a, b)
             squares = (a @ a, b @ b)
         if not a.size:
@@ -182,9 +183,11 @@ class Difference:
         finite, same_sign = np.isfinite(a), np.sign(a) == np.sign(b)
         masked = np.zeros_like(finite)
         if self._interior:
-            masked = (
-                np.isfinite(b) & same_sign & (np.abs(a) >= BFLOAT16.saturation) & (np.abs(b) >= BFLOAT16.saturation / 2)
-            )
+            is_mask = (np.abs(a) >= SURELY_A_MASK) | (a == -FLOAT16.largest)
+            in_float16 = is_mask & (np.abs(b) >= FLOAT16.saturation / 2) & (np.abs(b) <= 2 * FLOAT16.largest)
+            in_bfloat16 = (np.abs(a) >= BFLOAT16.saturation) & (np.abs(b) >= BFLOAT16.saturation / 2)
+            masked = np.isfinite(b) & same_sign & (in_float16 | in_bfloat16)
+            self.overflows += int(np.count_nonzero(np.isinf(b) & finite & ~is_mask))
         self.new_nan += int(np.count_nonzero(np.isnan(b) & ~np.isnan(a)))
         self.new_inf += int(np.count_nonzero(np.isinf(b) & finite))
         self.lost_inf += int(np.count_nonzero(np.isinf(a) & (a != b) & ~np.isnan(b) & ~masked))

@@ -25,7 +25,7 @@ def arrival(value: Value) -> Arrival:
     for node, before in recasts(value):
         if not _only_recasts(node):
             break
-        value, through, clamped = before, through or before.format, clamped or node.op == "Where"
+        value, through, clamped = before, through or before.format, clamped or node.op in {"Where", "Clip"}
     return Arrival(value, through, bool(value.producer and not value.constant and value.format), clamped)
 
 

@@ -13,9 +13,10 @@ from bf16conv.compare.pairing import Arrival, arrival
 from bf16conv.execute.control import INTERPRETED
 from bf16conv.execute.engine import Kernel
 from bf16conv.execute.runner import Override, Runner
+from bf16conv.model.casts import source
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import CASTS, SHAPE_READERS
-from bf16conv.numerics import Format
+from bf16conv.numerics import SURELY_A_MASK, Array, Format, widen
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,8 @@ class Rounding:
         read = 0 if node.kind in SHAPE_READERS else 1 if node.kind in CASTS else len(node.inputs)
         self.arrivals: dict[int, Arrival] = {}
         for index, (before, after) in enumerate(zip(node.inputs[:read], twin.inputs, strict=False)):
-            if before and after and not before.format and (found := arrival(after)).through:
+            found = arrival(after) if before and after and not before.format else None
+            if found and (found.through or _were_changed(source(before), found.origin)):
                 self.arrivals[index] = found
         made = enumerate(zip(node.outputs, twin.outputs, strict=False))
         self._made = {
@@ -63,21 +65,39 @@ class Rounding:
 
     def arrived(self, index: int, exact: Any) -> Any:
         found = self.arrivals[index]
-        assert found.through
         if found.origin.constant:  # as stored, which shows a saturated mask or a damaged weight
             stored = self._converted.constant(found.origin)
             if stored.shape == exact.shape:
-                return stored.astype(np.float32, copy=False) if found.origin.format else found.through.round(stored)
-        return found.through.round(found.through.saturate(exact) if found.clamped or found.inherited else exact)
+                return found.through.round(stored) if found.through and not found.origin.format else stored
+        if not found.through:
+            return exact
+        is_mask = found.clamped or (found.inherited and _holds_a_mask(exact, found.through))
+        return found.through.round(found.through.saturate(exact) if is_mask else exact)
 
     def values(self, indices: Iterable[int]) -> list[Value]:
         return [value for index in sorted(indices) if (value := self.node.inputs[index])]
 
 
+def _were_changed(before: Value | None, after: Value) -> bool:
+    """Another tool may alter a constant that it leaves float32, as by clamping it."""
+    first, second = before and before.constant, after.constant
+    if not first or not second or first is second or not after.is_real or first.proto.dims != second.proto.dims:
+        return False
+    return not np.array_equal(widen(first.array()), widen(second.array()), equal_nan=True)
+
+
 def _result(exact: Any, format: Format) -> Any:
-    """A result that is beyond the format holds an exact mask, which the converted model saturated on its way here."""
-    result = format.round(exact)
-    return format.round(format.saturate(exact)) if np.isinf(result).any() else result
+    """A mask that would round to infinity was saturated on its way here."""
+    rounded = format.round(exact)
+    return format.round(format.saturate(exact)) if _holds_a_mask(exact[np.isinf(rounded)], format) else rounded
+
+
+def _holds_a_mask(exact: Array, format: Format) -> bool:
+    """Then the converted model saturated it on its way here. What merely overflows float16 is far smaller."""
+    if not exact.size or (-format.huge < exact.min() and exact.max() < format.huge):
+        return False
+    sizes = np.abs(exact[np.isfinite(exact)])
+    return bool(sizes.max(initial=0) >= SURELY_A_MASK)
 
 
 def find_roundings(pairs: dict[Node, Node], converted: Runner) -> dict[Node, Rounding]:

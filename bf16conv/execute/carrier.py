@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import AttributeProto, TensorProto, helper, numpy_helper
+from onnx import helper
 
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.ops import MOVERS, PICKERS
-from bf16conv.model.types import numpy_type, type_proto
+from bf16conv.model.types import element_format, numpy_type, type_proto
 from bf16conv.model.weights import Weight
-from bf16conv.numerics import ONNX_TYPES, Format, widen, widened_type
+from bf16conv.numerics import Format, widen, widened_type
 
-_TYPE_ATTRIBUTES = {"to", "dtype", "output_datatype", "output_dtype", "stash_type", "precision", "softmax_precision"}
 _ROUND_NOTHING = MOVERS | PICKERS | {"Constant"}
 
 
@@ -26,16 +25,6 @@ def carrier_type(value: Value, held: Any = None) -> onnx.TypeProto:
         tensor = helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(np.asarray(sample).dtype), None)
         return helper.make_sequence_type_proto(tensor) if isinstance(held, list) else tensor
     return type_proto(widened_type(value.type))
-
-
-def carrier_attributes(node: Node) -> dict[str, AttributeProto]:
-    attributes = dict(node.attributes)
-    for name, attribute in node.attributes.items():
-        if name in _TYPE_ATTRIBUTES and attribute.i in ONNX_TYPES:
-            attributes[name] = helper.make_attribute(name, TensorProto.FLOAT)
-        elif attribute.t.data_type in ONNX_TYPES:
-            attributes[name] = helper.make_attribute(name, numpy_helper.from_array(widen(Weight(attribute.t).array())))
-    return attributes
 
 
 def rounding(node: Node, value: Value | None) -> Format | None:
@@ -60,10 +49,9 @@ def to_carrier(value: Value, given: Any) -> Any:
 
 
 def from_carrier(value: Value, held: Any) -> Any:
-    if held is None or value.type is None or value.type == widened_type(value.type):
+    if held is None or not (format := element_format(value.type)):
         return held
-    dtype = numpy_type(f"tensor({value.type.rpartition('(')[2].rstrip(')')})")
-    return [item.astype(dtype) for item in held] if isinstance(held, list) else held.astype(dtype)
+    return [item.astype(format.dtype) for item in held] if isinstance(held, list) else held.astype(format.dtype)
 
 
 def stored(value: Value) -> Any:

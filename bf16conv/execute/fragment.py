@@ -7,7 +7,8 @@ from typing import Any
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
-from bf16conv.execute.carrier import carrier_attributes, carrier_type, rounding
+from bf16conv.execute.carrier import carrier_type, rounding
+from bf16conv.model.attributes import widened_attributes
 from bf16conv.model.graph import Node, Value
 from bf16conv.model.write import store_inline, write_node
 from bf16conv.numerics import Array, widened_type
@@ -34,7 +35,7 @@ def fragment(
         graph.output.add(name=value.name, type=carrier_type(value) if known else None)
     for node in nodes:
         proto = graph.node.add()
-        bare = replace(node, outputs=[], attributes=carrier_attributes(node), origins=(), source=None, folded=())
+        bare = replace(node, outputs=[], attributes=widened_attributes(node), origins=(), source=None, folded=())
         write_node(bare, proto, store_inline)
         for made in node.outputs:
             name = made.name if made else ""
@@ -56,7 +57,7 @@ def alone(node: Node) -> Node:
         return [v and Value(f"{prefix}{i}", v.type and widened_type(v.type)) for i, v in enumerate(values)]
 
     inputs, outputs = renamed(node.inputs, "input"), renamed(node.outputs, "output")
-    return Node(node.op, node.op, node.domain, node.version, inputs, outputs, carrier_attributes(node))
+    return Node(node.op, node.op, node.domain, node.version, inputs, outputs, widened_attributes(node))
 
 
 def operands(node: Node) -> list[Value | None]:

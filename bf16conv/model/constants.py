@@ -28,6 +28,13 @@ def rearranged(value: Value | None) -> Value | None:
     return source(value)
 
 
+def constant_of(value: Value) -> Weight | None:
+    """Its stored tensor, or the element that a ConstantOfShape fills it with."""
+    if value.producer and value.producer.kind == "ConstantOfShape" and (fill := value.producer.get("value")):
+        return Weight(fill)
+    return value.constant
+
+
 def filled_with(value: Value | None) -> float | None:
     """The number, if every element of the value is known to be it."""
     origin = rearranged(value)

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, TypeProto, helper
 
+from bf16conv.numerics import Format, format_of
+
 _NAMES = {number: name.lower() for name, number in TensorProto.DataType.items() if number}
 _NUMBERS = {name: number for number, name in _NAMES.items()}
 
@@ -39,6 +41,12 @@ def type_proto(text: str) -> TypeProto:
             key, _, value = inner.partition(", ")
             return helper.make_map_type_proto(_NUMBERS[key], type_proto(f"tensor({value})"))
     return helper.make_tensor_type_proto(_NUMBERS[inner], None)
+
+
+@cache
+def element_format(text: str | None) -> Format | None:
+    """The 16-bit format of a tensor, or of the tensors in a sequence or an optional."""
+    return format_of(f"tensor({text.rpartition('(')[2].rstrip(')')})") if text else None
 
 
 @cache

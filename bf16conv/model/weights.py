@@ -21,11 +21,12 @@ _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Weight:
-    """A stored tensor, and what is done to it as it is read: first the scale, then the rounding."""
+    """A stored tensor, and what is done to it as it is read: widening, then the scale, then the rounding."""
 
     proto: TensorProto
     file: Path | None = None
     offset: int = 0
+    is_widened: bool = False  # it is stored in 16 bits, and stands for float32
     scale: Array | None = None  # of the tensor's rank, and broadcast over it
     narrowed: Format | None = None
     filters: Filters | None = None
@@ -36,7 +37,9 @@ class Weight:
 
     @property
     def data_type(self) -> int:
-        return self.narrowed.onnx_type if self.narrowed else self.proto.data_type
+        if self.narrowed:
+            return self.narrowed.onnx_type
+        return TensorProto.FLOAT if self.is_widened else self.proto.data_type
 
     @property
     def size(self) -> int:
@@ -55,6 +58,11 @@ class Weight:
     def nbytes(self) -> int:
         return _byte_length(self.data_type, self.size)
 
+    def widened(self) -> "Weight":
+        if self._is_derived:  # by a conversion that has not been saved; what it would save is what counts
+            return Weight.of(widen(self.array()))
+        return replace(self, is_widened=True)
+
     def scaled(self, scale: Array) -> "Weight":
         return replace(self, scale=scale if self.scale is None else self.scale * scale)
 
@@ -72,19 +80,21 @@ class Weight:
             return
         # A scale and a filter's rounding need whole rows.
         row = tuple(self.proto.dims[1:]) if self.scale is not None or self.filters else ()
-        rows = max(_CHUNK_BYTES // (row_bytes := 4 * max(math.prod(row), 1)), 1)
+        dtype = helper.tensor_dtype_to_np_dtype(self.proto.data_type)
+        rows = max(_CHUNK_BYTES // (row_bytes := dtype.itemsize * max(math.prod(row), 1)), 1)
         for number, chunk in enumerate(self._stored_chunks(rows * row_bytes)):
-            yield self._derived(chunk.view(np.float32).reshape(-1, *row), number * rows).reshape(-1).view(np.uint8)
+            yield self._derived(chunk.view(dtype).reshape(-1, *row), number * rows).reshape(-1).view(np.uint8)
 
     @property
     def _is_derived(self) -> bool:
-        return self.narrowed is not None or self.scale is not None
+        return self.is_widened or self.scale is not None or self.narrowed is not None
 
     def _derived(self, rows: Array, first: int) -> Array:
+        rows = widen(rows)
         if self.scale is not None:
-            scale = self.scale[first : first + len(rows)] if len(self.scale) > 1 else self.scale
+            scale = self.scale[first : first + len(rows)] if self.scale.shape[:1] > (1,) else self.scale
             with np.errstate(all="ignore"):
-                rows = (rows * scale).astype(np.float32)
+                rows = np.asarray(rows * scale, np.float32)
         if self.narrowed and self.filters and rows.size:
             return self.filters.round(rows, first, self.proto.dims[0], self.narrowed)
         return self.narrowed.narrow(rows) if self.narrowed else rows

@@ -21,6 +21,7 @@ class Classed:
     switch: Switch | None = None  # set unless the class is fp32
     by_user: bool = False
     heavy: bool = False
+    is_refused: bool = False  # the rules want it narrow, and the schema or the target does not allow that
 
 
 # The opset at which to judge a vertex, from the vertex and what the rules make of it.
@@ -45,7 +46,8 @@ def classify(analysis: Analysis, policy: Policy, options: Options, opset_for: Op
         else:
             # A hazard says more than "it takes no bfloat16 at this opset", and would hold at any.
             is_hazard = classed.class_ == "fp32" and vertex in analysis.hazards.vertices
-            classed = Classed("fp32", classed.reason if is_hazard else switch, None, kept_by_user, classed.heavy)
+            reason, is_refused = classed.reason if is_hazard else switch, classed.class_ != "fp32"
+            classed = Classed("fp32", reason, None, kept_by_user, classed.heavy, is_refused)
         classes[vertex] = classed
     return classes
 

@@ -12,6 +12,9 @@ from bf16conv.normalise.expand import expand
 from bf16conv.normalise.fold import fold
 from bf16conv.normalise.fused import EXPANSION_OPSET, FUSED
 from bf16conv.normalise.opset import obstacle, raise_opset
+from bf16conv.normalise.rescale import rescaled
+from bf16conv.normalise.widen import widened
+from bf16conv.numerics import FORMATS
 from bf16conv.options import Options
 from bf16conv.plan.analysis import Analysis
 from bf16conv.plan.classes import by_policy
@@ -34,9 +37,12 @@ def prepare(original: Model, options: Options) -> Prepared:
     """`original` stays as it is."""
     check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origins)})
     model, notes = _at_one_opset(original), list(options.target.warnings)
-    model = _expanded(model, options, notes)
+    if (wide := widened(model, [format for format in FORMATS.values() if format is not options.format])) is not model:
+        _log.info("widen: the model's own 16-bit tensors are float32 now")
+    model = _expanded(wide, options, notes)
     analysis = _folded(Analysis(model, options), options)
-    model = analysis.model
+    if (model := rescaled(analysis.model, options.user.scales)) is not analysis.model:
+        analysis = Analysis(model, options)
     notes += analysis.selection.check("--keep-fp32", options.choices.keep_fp32)
     notes += analysis.selection.check("--force-bf16", options.choices.force_bf16)
     choice = choose_opset(analysis, options)

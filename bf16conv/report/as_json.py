@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
+from bf16conv.compare.layers import Layer
 from bf16conv.report.content import Content, ConversionSummary, TuningSummary
 
 FORMAT_VERSION = 1
@@ -20,6 +21,9 @@ def as_json(content: Content) -> Json:
         "notes": checked.notes,
         "fp32": checked.original,
         "bf16": checked.converted,
+        "original": checked.original,
+        "converted": checked.converted,
+        "dtype": content.conversion.dtype if content.conversion else checked.dtype,
         "engine": checked.engine,
         "batches": found.batches,
         "synthetic": checked.synthetic,
@@ -32,22 +36,31 @@ def as_json(content: Content) -> Json:
         "never_ran": found.coverage.never_ran if found.coverage else 0,
         "first_non_finite": found.first_non_finite,
         "culprits": found.culprits,
-        "layers": [_fields(layer) | {"reason": content.reason(layer.node)} for layer in found.layers],
+        "layers": [_layer(layer, content.reason(layer.node)) for layer in found.layers],
         "conversion": content.conversion and _conversion(content.conversion),
         "tuning": content.tuning and _tuning(content.tuning),
     }
     return dict(strict(table))
 
 
+def _layer(layer: Layer, reason: str | None) -> Json:
+    return _fields(layer) | {"original": layer.fp32, "converted": layer.bf16, "reason": reason}
+
+
 def _conversion(summary: ConversionSummary) -> Json:
     sizes = {"size_before": summary.sizes.before, "size_after": summary.sizes.after} if summary.sizes else {}
     return {
+        "dtype": summary.dtype,
         "preset": summary.preset,
         "target": summary.target,
         "opset_before": summary.opset_before,
         "opset_after": summary.opset_after,
         "bf16_share": summary.share,
         "bf16_weight_share": summary.weight_share,
+        "narrow_share": summary.share,
+        "narrow_weight_share": summary.weight_share,
+        "unchanged": summary.unchanged,
+        "ranges": summary.ranges,
         "casts_added": summary.casts_added,
         "float32": [{"node": kept.node, "op": kept.op, "reason": str(kept.reason)} for kept in summary.float32],
         "runtimes": summary.runtimes,
@@ -57,7 +70,10 @@ def _conversion(summary: ConversionSummary) -> Json:
 
 
 def _tuning(summary: TuningSummary) -> Json:
-    curve = [{"bf16_share": point.share, "error": point.error, "chosen": point.chosen} for point in summary.curve]
+    curve = [
+        {"bf16_share": point.share, "narrow_share": point.share, "error": point.error, "chosen": point.chosen}
+        for point in summary.curve
+    ]
     return _fields(summary, but=("met", "warnings")) | {"curve": curve}
 
 

@@ -18,6 +18,7 @@ class Verification:
     original: str
     converted: str
     gate: Gate
+    dtype: str | None = None  # of the converted model
     engine: str | None = None  # None if nothing ran
     synthetic: bool = False
     comparison: Comparison = field(default_factory=Comparison)
@@ -53,6 +54,17 @@ class RuntimeFit:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Range:
+    """The largest magnitude that a tensor took in float32, and what was done about it."""
+
+    tensor: str
+    node: str | None  # None for an input
+    op: str | None
+    largest: float
+    remedy: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Sizes:
     before: int
     after: int
@@ -71,6 +83,9 @@ class ConversionSummary:
     float32: tuple[Kept, ...]
     runtimes: tuple[RuntimeFit, ...]
     notes: tuple[str, ...]
+    unchanged: str | None  # why nothing was converted
+    warnings: tuple[str, ...]
+    ranges: tuple[Range, ...] | None  # the largest; None if they were not measured
     sizes: Sizes | None  # if it was written
     reasons: Mapping[str, Reason] = field(repr=False)  # of every node, by id
 
@@ -124,7 +139,8 @@ class Content:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        return (*self.verification.warnings, *(self.tuning.warnings if self.tuning else ()))
+        shortfalls = self.conversion.warnings if self.conversion else ()
+        return (*shortfalls, *self.verification.warnings, *(self.tuning.warnings if self.tuning else ()))
 
     @property
     def findings(self) -> tuple[str, ...]:

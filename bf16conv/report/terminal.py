@@ -55,6 +55,8 @@ def as_text(report: Content) -> str:
 
 def print_report(console: Console, report: Content) -> None:
     verdict, conversion = report.verdict, report.conversion
+    if conversion and conversion.unchanged:
+        say(console, f"NOTHING WAS CONVERTED: {conversion.unchanged}", "bold yellow")
     headline = f"{verdict.upper()}{'ED' if verdict in {'pass', 'fail'} else ''}"
     say(
         console,
@@ -65,6 +67,8 @@ def print_report(console: Console, report: Content) -> None:
         say(console, f"  {finding}", _COLOURS[verdict])
     if report.comparison.outputs:
         _outputs(console, report)
+    if report.comparison.first_non_finite:
+        say(console, f"First new NaN or Inf: {report.comparison.first_non_finite}", "red")
     if task := report.comparison.task:
         say(console, wording.task_line(task), "bold")
         for flip in task.flipped[:5]:
@@ -107,8 +111,6 @@ def _outputs(console: Console, report: Content) -> None:
 
 def _blame(console: Console, report: Content) -> None:
     say(console)
-    if report.comparison.first_non_finite:
-        say(console, f"First new NaN or Inf: {report.comparison.first_non_finite}", "red")
     say(
         console,
         f"{len(report.comparison.layers):,} tensors compared. Culprits, each with its error alone on the worst batch:",
@@ -133,7 +135,7 @@ def _tuning(console: Console, tuning: TuningSummary) -> None:
         )
     if len(curve := tuning.curve) > 1:
         shown = _spread(curve)
-        header = ["bfloat16 share", *(percent(point.share) for point in shown)]
+        header = ["16-bit share", *(percent(point.share) for point in shown)]
         print_table(console, header, [[tuning.metric, *(number(point.error) for point in shown)]])
 
 

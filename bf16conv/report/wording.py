@@ -24,6 +24,10 @@ def number(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}g}"
 
 
+def magnitude(value: float) -> str:
+    return f"{value:,.0f}" if 100 <= value < 1e9 else number(value)
+
+
 def size(count: int) -> str:
     unit = min((len(str(count)) - 1) // 3, 3)
     return f"{count / 1000**unit:.1f} {('B', 'kB', 'MB', 'GB')[unit]}" if unit else f"{count} B"
@@ -118,6 +122,9 @@ def conversion_lines(conversion: ConversionSummary) -> list[tuple[str, str]]:
     parts = {"multiply-adds": conversion.share, "weights": conversion.weight_share}
     if shares := [f"{percent(share)} of the {what}" for what, share in parts.items() if share is not None]:
         lines.append((conversion.dtype, ", ".join(shares)))
+    if conversion.ranges:
+        top = conversion.ranges[0]
+        lines.append(("Largest", f"{magnitude(top.largest)}, in {top.tensor}"))
     before, after = conversion.opset_before, conversion.opset_after
     return [
         *lines,

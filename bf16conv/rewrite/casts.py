@@ -110,6 +110,11 @@ class _Rewriter:
 
     def _clamp(self, graph: Graph, value: Value) -> Value:
         """Saturate at run time. Infinities stay, since a model may test for the NaN that they make."""
+        if self._model.opset < 11:  # its Clip has attributes, and there may be no IsInf
+            clipped = self._add(graph, "Clip", [value], f"{value.name}_saturated", FLOAT)
+            graph.nodes[-1].set("min", -self._format.saturation)
+            graph.nodes[-1].set("max", self._format.saturation)
+            return clipped
         low, high = (
             self._add(graph, "Constant", [], f"{value.name}_{side}", FLOAT, Weight.of(np.array(bound, np.float32)))
             for side, bound in (("low", -self._format.saturation), ("high", self._format.saturation))

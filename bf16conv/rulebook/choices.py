@@ -8,6 +8,7 @@ from bf16conv.rulebook.rules import NodeInfo
 from bf16conv.rulebook.tables import FLAG, TEXT, TEXTS
 from bf16conv.rulebook.targets import TARGETS
 
+DTYPES = ("bfloat16", "float16")
 PRESETS = ("balanced", "all", "weights")
 Selector = str | Callable[[NodeInfo], bool]
 
@@ -19,6 +20,7 @@ class Spec:
     help: str
     metavar: str | None = None
     values: tuple[str, ...] = ()  # all that it may be, if that is a closed list
+    alias: str | None = None  # a name that suits either type
 
 
 def _choice(kind: str, default: Any, help: str, **details: Any) -> Any:
@@ -27,13 +29,16 @@ def _choice(kind: str, default: Any, help: str, **details: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Choices:
+    dtype: str = _choice(TEXT, "bfloat16", "The 16-bit type.", values=DTYPES)
     preset: str = _choice(TEXT, "balanced", "Which ops convert.", values=PRESETS)
     target: str = _choice(TEXT, "onnx", f"The runtime: {', '.join(TARGETS)}.", metavar="NAME|FILE")
     keep_fp32: tuple[Selector, ...] = _choice(
         TEXTS, (), "Keep these node ids, ops or idioms in float32; id:NAME is just that node.", metavar="GLOB"
     )
-    force_bf16: tuple[Selector, ...] = _choice(TEXTS, (), "Convert these, even against a hazard.", metavar="GLOB")
-    bf16_io: bool = _choice(FLAG, False, "Make the model's inputs and outputs 16-bit too.")
+    force_bf16: tuple[Selector, ...] = _choice(
+        TEXTS, (), "Convert these, even against a hazard.", metavar="GLOB", alias="force_narrow"
+    )
+    bf16_io: bool = _choice(FLAG, False, "Make the model's inputs and outputs 16-bit too.", alias="narrow_all_io")
     expand_rnn: bool = _choice(FLAG, False, "Turn LSTM, GRU and RNN into 16-bit MatMuls in a Scan.")
     no_fold: bool = _choice(FLAG, False, "Fold no constants into weights, and round each weight to nearest.")
 

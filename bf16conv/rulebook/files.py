@@ -31,7 +31,7 @@ from bf16conv.rulebook.targets import TARGETS
 
 RuleSource = StrPath | Rule
 
-_FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE, "levels": TABLE}
+_FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE, "scales": TABLE, "levels": TABLE}
 _LEVELS = {"means": REALS, "deviation": REAL}
 _RULE = {"op": NAMES, "idiom": NAMES, "domain": TEXT, "node": NAMES, "attribute": TABLE, "class": TEXT, "reason": TEXT}
 _OP = {"domain": TEXT, "name": NAMES, "inputs": TEXTS, "outputs": TEXTS, "types": TABLE}
@@ -108,7 +108,12 @@ def to_toml(content: RuleFile) -> str:
     for placed in content.rules:
         fields = {key: getattr(placed.rule, "class_" if key == "class" else key) for key in _RULE}
         rules.append({key: value for key, value in fields.items() if value or (key == "domain" and value is not None)})
-    tables = {"options": content.options, "op": [asdict(op) for op in content.ops], "rule": rules}
+    tables = {
+        "options": content.options,
+        "op": [asdict(op) for op in content.ops],
+        "rule": rules,
+        "scales": content.scales,
+    }
     text = tomli_w.dumps({"version": FORMAT_VERSION} | {key: table for key, table in tables.items() if table})
     for node, levels in content.levels.items():  # tomli_w would give each of thousands of numbers a line
         text += f"\n{tomli_w.dumps({'levels': {node: {'deviation': levels.deviation}}})}means = {list(levels.means)}\n"
@@ -149,6 +154,10 @@ def _read(path: Path, label: str) -> RuleFile:
         for number, entry in enumerate(table.get("op", []), 1):
             with _inside(f"op {number}"):
                 content.ops += _declarations(check_table(entry, _OP, required=_OP))
+        with _inside("scales"):
+            content.scales = check_table(table.get("scales", {}), dict.fromkeys(table.get("scales", {}), NUMBER))
+            if not all(0 < exponent < 100 for exponent in content.scales.values()):
+                raise Error("an exponent must be from 1 to 99")
         for node, entry in table.get("levels", {}).items():
             with _inside(f"levels of {node!r}"):
                 check_table(entry, _LEVELS, required=_LEVELS)

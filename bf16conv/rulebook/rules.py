@@ -167,12 +167,14 @@ class RuleFile:
     rules: list[PlacedRule] = field(default_factory=list)
     ops: list[OpDeclaration] = field(default_factory=list)
     options: dict[str, Any] = field(default_factory=dict)
+    scales: dict[str, int] = field(default_factory=dict)  # by node id: its weights are divided by 2 to this power
     levels: dict[str, InputLevels] = field(default_factory=dict)  # by node id
     files: list[Path] = field(default_factory=list)
 
     def extend(self, other: "RuleFile") -> None:
         self.rules += other.rules
         self.ops += other.ops
+        self.scales |= other.scales
         self.levels |= other.levels
         self.files += other.files
         self.options |= other.options

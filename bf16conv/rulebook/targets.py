@@ -23,6 +23,7 @@ _TARGET = {
     "max_opset": NUMBER,
     "weights_only": FLAG,
     "fallback": TEXT,
+    "widens": TEXTS,
     "one_type": TEXTS,
     "kernels": TABLE,
 }
@@ -38,6 +39,7 @@ class Target:
     note: str = ""
     weights_only: bool = False
     one_type: frozenset[str] = field(default_factory=frozenset)  # ops whose float operands must all agree
+    widens: frozenset[str] = frozenset()  # types that it computes in float32 where it has no kernel for them
     fallback: "Target | None" = None  # where a node with no kernel runs instead
     warnings: tuple[str, ...] = ()  # about entries that can never match
 
@@ -55,7 +57,9 @@ class Target:
         return False
 
     def runs(self, kind: str, since: int, types: Mapping[str, str]) -> bool:
-        return self.has_kernel(kind, since, types) or bool(self.fallback and self.fallback.runs(kind, since, types))
+        wide = {parameter: "float" if name in self.widens else name for parameter, name in types.items()}
+        own = self.has_kernel(kind, since, types) or self.has_kernel(kind, since, wide)
+        return own or bool(self.fallback and self.fallback.runs(kind, since, types))
 
 
 def load_target(source: StrPath) -> Target:
@@ -106,5 +110,6 @@ def _target(table: dict[str, Any]) -> Target:
         note=table.get("note", ""),
         weights_only=table.get("weights_only", False),
         one_type=frozenset(table.get("one_type", ())),
+        widens=frozenset(table.get("widens", ())),
         fallback=_built_in(table["fallback"]) if "fallback" in table else None,
     )

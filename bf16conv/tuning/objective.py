@@ -40,7 +40,7 @@ class Objective:
     def __init__(self, original: Runs, measures: Measures, batches: int) -> None:
         """`batches` is how many there are in all, searched or held out."""
         self.original, self.gate, self.memo = original, measures.gate, Memo(_REMEMBERED_BYTES)
-        self._measures, self._batches = replace(measures, layers=False), batches
+        self._measures, self._batches = replace(measures, layers=False, names_overflow=False), batches
 
     @property
     def metric(self) -> str:

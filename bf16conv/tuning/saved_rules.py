@@ -30,7 +30,7 @@ def as_rule_file(planner: Planner, folder: Path) -> RuleFile:
 
     saved = {}
     for name, spec in SPECS.items():
-        if (chosen := getattr(options.choices, name)) != spec.default:
+        if (chosen := getattr(options.choices, name)) != spec.default or name == "dtype":
             saved[name] = as_text(chosen) if spec.kind == TEXTS else chosen
     if options.choices.target not in TARGETS:
         saved["target"] = os.path.relpath(options.choices.target, folder)

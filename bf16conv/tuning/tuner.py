@@ -15,7 +15,7 @@ from bf16conv.files import write_text
 from bf16conv.model.graph import Model, Node
 from bf16conv.options import Options
 from bf16conv.plan.planner import Planner
-from bf16conv.report.content import Content, CurvePoint, Sizes, TuningSummary, Verification
+from bf16conv.report.content import Content, CurvePoint, Range, Sizes, TuningSummary, Verification
 from bf16conv.rewrite.casts import rewrite
 from bf16conv.rulebook.files import to_toml
 from bf16conv.rulebook.rules import InputLevels, PlacedRule, Rule, RuleFile
@@ -24,6 +24,7 @@ from bf16conv.tuning.counts import deciding_nodes
 from bf16conv.tuning.levels import measure_levels
 from bf16conv.tuning.moves import Move, find_moves
 from bf16conv.tuning.objective import Objective, Result
+from bf16conv.tuning.ranges import measured
 from bf16conv.tuning.saved_rules import as_rule_file, exact_ids
 from bf16conv.tuning.search import Deadline, OutOfTime, Search, Trial
 from bf16conv.verify import Check, judge
@@ -65,7 +66,7 @@ class _Tuner:
     def __init__(self, original: Model, check: Check, deadline: Deadline) -> None:
         check.validate(original)
         self._original, self._check, self._deadline = original, check, deadline
-        self._reference = check.runner(original)
+        self._reference = check.reference(original)
         self._batches = list(check.batches(self._reference))  # the search reads them many times
         self._objective = Objective(self._reference, check.measures(original), len(self._batches))
         held = max(len(self._batches) // 4, 1) if len(self._batches) > 1 and check.data is not None else 0
@@ -73,10 +74,13 @@ class _Tuner:
             self._batches[: len(self._batches) - held],
             self._batches[len(self._batches) - held :],
         )
+        self._ranges: tuple[Range, ...] | None = None
         self._work: Work | None = None
 
     def run(self, options: Options) -> Tuned:
-        attempt, outcome = self._attempt(options), "The rules alone meet the tolerance, so nothing was searched."
+        first = measured(Converted.of(self._original, options), self._check, self._batches)
+        options, self._ranges = first.options, first.ranges
+        attempt, outcome = self._verified(first), "The rules alone meet the tolerance, so nothing was searched."
         if not attempt.result.passes and (
             nodes := deciding_nodes(attempt.converted.planner, attempt.verification.comparison)
         ):
@@ -97,7 +101,10 @@ class _Tuner:
         return Tuned(attempt.converted, checked, found, self._work)
 
     def _attempt(self, options: Options) -> _Attempt:
-        converted, check = Converted.of(self._original, options), replace(self._check, layers=False)
+        return self._verified(replace(Converted.of(self._original, options), ranges=self._ranges))
+
+    def _verified(self, converted: Converted) -> _Attempt:
+        check = replace(self._check, layers=False)
         checked = judge(
             self._reference, self._check.runner(converted.model), self._batches, check, self._objective.memo
         )

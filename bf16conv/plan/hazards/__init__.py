@@ -14,6 +14,7 @@ from bf16conv.plan.hazards import (
     levels,
     masks,
     products,
+    ranges,
     spectra,
     stored_means,
     tails,
@@ -29,7 +30,7 @@ _log = logging.getLogger(__name__)
 def find_hazards(flow: Flow, idioms: Idioms, format: Format, wide_outputs: list[Value]) -> Hazards:
     """The first analysis to reach a vertex names the reason."""
     hazards = Hazards(flow, idioms, format, wide_outputs)
-    _run(hazards, exact_uses, cancellation, products, spectra, totals, counts, masks, lengths)
+    _run(hazards, exact_uses, cancellation, products, spectra, totals, counts, masks, lengths, ranges)
     firm = set(hazards.vertices)
     _run(hazards, stored_means, levels, tails)
     hazards.solved_by_folding = hazards.vertices.keys() - firm

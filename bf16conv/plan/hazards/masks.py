@@ -9,9 +9,10 @@ from collections.abc import Collection
 import numpy as np
 
 from bf16conv.model.casts import source
+from bf16conv.model.constants import constant_of
 from bf16conv.model.graph import FLOAT, Value
 from bf16conv.model.ops import ATTENTION, CASTS, HEAVY, MOVERS, SEQUENCE_MOVERS, facts
-from bf16conv.model.weights import Weight
+from bf16conv.numerics import FLOAT16, Format
 from bf16conv.plan.flow import Flow, Vertex
 from bf16conv.plan.hazards.record import Hazards
 from bf16conv.plan.reason import Reason
@@ -43,13 +44,32 @@ def find(hazards: Hazards) -> None:
     hazards.masks.update(masks)
 
     # 4. Constants are known to be huge. Among the scores, even a huge bound is a mask: it makes one of -inf finite.
-    constants = [value for value in flow.model.values() if _is_huge(hazards, value, value in scores)]
     bounds = {vertex for value in scores if (vertex := flow.maker.get(value)) and vertex.kind in _BOUNDING}
-    certain = flow.downstream(constants, lambda vertex, value: vertex in bounds or _passes(vertex, value))
-    hazards.huge.update(maybe, certain)
 
-    # 5. Saturating would change an output that holds a mask, so the way there stays float32.
-    _pin_the_way_to_outputs(hazards, {*certain, *flow.downstream(masks, _passes).keys() & maybe.keys()})
+    def beyond(format: Format) -> tuple[list[Value], dict[Value, None]]:
+        constants = [value for value in flow.model.values() if _is_huge(flow, value, format, value in scores)]
+        return constants, flow.downstream(constants, lambda vertex, value: vertex in bounds or _passes(vertex, value))
+
+    constants, certain = beyond(hazards.format)
+    hazards.huge.update(maybe, certain)
+    # A huge factor of the scores themselves is a temperature, whose size matters.
+    hazards.mask_constants.update(v for v in constants if v in scores and not _scales_learned_values(hazards, v))
+    from_constants = flow.downstream(
+        hazards.mask_constants, lambda vertex, value: vertex in bounds or _passes(vertex, value)
+    )
+    from_inputs = flow.downstream(masks, _passes).keys() & maybe.keys()
+    hazards.masked.update(from_constants, from_inputs)
+
+    # 5. Saturating would change an output that holds a mask, so the way there stays float32. So does the way to a
+    # float16 output: in bfloat16, float16's lowest value rounds to one that float16 does not have.
+    _pin_the_way_to_outputs(hazards, flow.model.graph.outputs, {*certain, *from_inputs})
+    if hazards.format is not FLOAT16 and (halves := [v for v in flow.model.graph.outputs if v.format is FLOAT16]):
+        _pin_the_way_to_outputs(hazards, halves, set(beyond(FLOAT16)[1]))
+
+
+def _scales_learned_values(hazards: Hazards, constant: Value) -> bool:
+    products = (vertex for vertex in hazards.flow.readers[constant] if vertex.kind in {"Mul", "Div"})
+    return any(value in hazards.learned for vertex in products for value in vertex.operands())
 
 
 def _mask_operands(flow: Flow, exponents: list[Value]) -> list[Value]:
@@ -73,10 +93,10 @@ def _unseen(flow: Flow, scores: Collection[Value]) -> list[Value]:
     ]
 
 
-def _pin_the_way_to_outputs(hazards: Hazards, masked: set[Value]) -> None:
+def _pin_the_way_to_outputs(hazards: Hazards, outputs: list[Value], masked: set[Value]) -> None:
     flow = hazards.flow
-    for output in filter(masked.__contains__, flow.model.graph.outputs):
-        reason = Reason(f"a value too large for {hazards.format.name} at the output {output.name}")
+    for output in filter(masked.__contains__, outputs):
+        reason = Reason(f"a value too large for {(output.format or hazards.format).name} at the output {output.name}")
         for value in flow.upstream([output], lambda vertex: not masked.isdisjoint(vertex.results())):
             if value in masked:
                 hazards.exact.add(value)
@@ -97,15 +117,11 @@ def _passes(vertex: Vertex, value: Value) -> bool:
     return vertex.kind in _KEEPS_HUGE
 
 
-def _is_huge(hazards: Hazards, value: Value, before_softmax: bool) -> bool:
-    weight = value.constant
-    if value.producer and value.producer.kind == "ConstantOfShape" and (fill := value.producer.get("value")):
-        weight = Weight(fill)
+def _is_huge(flow: Flow, value: Value, format: Format, before_softmax: bool) -> bool:
+    weight = constant_of(value)
     if not weight or not (value.format or value.type in {FLOAT, "tensor(double)"}):
         return False
-    if weight.is_large and not before_softmax and all(v.kind not in _ADDING for v in hazards.flow.readers[value]):
+    if weight.is_large and not before_softmax and all(v.kind not in _ADDING for v in flow.readers[value]):
         return False  # not worth reading; it is still saturated if it is narrowed
     with np.errstate(invalid="ignore"):
-        return any(
-            (np.isfinite(chunk) & (np.abs(chunk) >= hazards.format.huge)).any() for chunk in weight.real_chunks()
-        )
+        return any((np.isfinite(chunk) & (np.abs(chunk) >= format.huge)).any() for chunk in weight.real_chunks())

@@ -21,6 +21,8 @@ class Hazards:
         self.vertices: dict[Vertex, Reason] = {}  # stay float32, and why
         self.exact: set[Value] = set()  # are not rounded for storage or at the interface
         self.huge: set[Value] = set()  # may be finite, yet beyond the format
+        self.masked: set[Value] = set()  # scores that hold a mask, and may be saturated
+        self.mask_constants: set[Value] = set()
         self.masks: set[Value] = set()  # inputs that look like additive masks
         self.solved_by_folding: set[Vertex] = set()  # need not be pinned if they are folded away
         # What a heavy op has touched, and what comes from the inputs' values rather than from sizes or constants.

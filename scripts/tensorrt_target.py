@@ -1,0 +1,101 @@
+"""Write TensorRT's target table by building one-node models with TensorRT-RTX. It needs no GPU.
+
+    pip install --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
+    python scripts/tensorrt_target.py [FOLDER]
+
+An op is listed if one of its probes builds in float32. It is listed in a 16-bit type if all of those still build once
+they are converted: bfloat16 for compute capability 8.9, and float16 for 7.5 as well.
+"""
+
+import math
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import onnx
+import tensorrt_rtx_bindings as trt
+from probes import backend_models, by_kind, forced, from_text, in_isolation
+from target_table import FOLDER, Kernels, write_table
+
+from bf16conv.loaders import Sample, Unavailable, build_tensorrt
+
+MAX_OPSET = 24
+CAPABILITIES = {"bfloat16": ["SM89"], "float16": ["SM75", "SM89"]}
+TRIED_PER_OP, KEPT_PER_OP = 12, 4
+_BODY = "b (int64 i, bool c, float[1, 4, 8] s) => (bool d, float[1, 4, 8] t) { d = Identity (c)  t = Neg (s) }"
+_BRANCH = "b{0} () => (float[1, 4, 8] r{0}) {{ r{0} = {1} (x) }}"
+MORE = (  # where ONNX has no test case that TensorRT takes
+    f"y = If (flag) <then_branch = {_BRANCH.format(1, 'Neg')}, else_branch = {_BRANCH.format(2, 'Abs')}>",
+    f'n = Constant <value = int64 {{3}}> ()  y = Loop (n, "", x) <body = {_BODY}>',
+    "y = Scan (x) <num_scan_inputs = 1, body = b (float[4, 8] s) => (float[4, 8] t) { t = Neg (s) }>",
+    "y = GlobalLpPool (image)",
+    "y = RandomNormal <shape = [1, 4, 8]> ()",
+    "y = RandomUniform <shape = [1, 4, 8]> ()",
+    "y = RandomNormalLike (x)",
+    "y = RandomUniformLike (x)",
+    "y = ImageScaler <bias = [1.0, 2.0], scale = 2.0> (image)",
+    "y = ParametricSoftplus <alpha = 1.0, beta = 1.0> (x)",
+    "y = ScaledTanh <alpha = 1.0, beta = 1.0> (x)",
+)
+
+
+def probe(node: str) -> onnx.ModelProto:
+    model = from_text(f"(float[1, 4, 8] x, float[1, 2, 4, 4] image, bool flag) => (float[] y) {{ {node} }}", 17)
+    for unused in [info for info in model.graph.input if info.name not in node]:
+        model.graph.input.remove(unused)
+    return model
+
+
+def refusal(model: onnx.ModelProto, capability: str = "SM89") -> str:
+    shapes = {info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim] for info in model.graph.input}
+    samples = {name: Sample(shape=shape, values=[1] * min(math.prod(shape), 8)) for name, shape in shapes.items()}
+    with TemporaryDirectory() as folder:
+        onnx.save(model, path := Path(folder, "probe.onnx"))
+        try:
+            build_tensorrt(str(path), samples, capability)
+        except (RuntimeError, Unavailable) as error:
+            return str(error) or "it takes no plain tensors"
+    return ""
+
+
+def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
+    """The types that it takes, and whether its floating inputs must all have one."""
+    working: list[onnx.ModelProto] = []
+    for model in models[:: -(-len(models) // TRIED_PER_OP)]:
+        if len(working) < KEPT_PER_OP and not (why := refusal(model)):
+            working.append(model)
+    if not working:
+        print(f"{kind}: no probe builds: {why[:200]}", file=sys.stderr)
+        return [], False
+
+    def builds(dtype: str, one_type: list[str]) -> bool:
+        results = [forced(model, dtype, MAX_OPSET, one_type) for model in working]
+        narrow = [r.model for r in results if any(d.precision == dtype and d.op == kind for d in r.plan.nodes.values())]
+        return bool(narrow) and not any(refusal(model, gpu) for model in narrow for gpu in CAPABILITIES[dtype])
+
+    mixed = [dtype for dtype in CAPABILITIES if builds(dtype, [])]
+    alike = mixed if len(mixed) == len(CAPABILITIES) else [dtype for dtype in CAPABILITIES if builds(dtype, [kind])]
+    return (["float", *alike], True) if len(alike) > len(mixed) else (["float", *mixed], False)
+
+
+def main(folder: Path) -> None:
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
+    parser = trt.OnnxParser(trt.Builder(logger).create_network(), logger)
+    probes = by_kind([*map(probe, MORE), *backend_models(weights_too=True), *backend_models()])
+    found = {
+        kind: in_isolation(support, kind, models) or ([], False)
+        for kind, models in probes.items()
+        if parser.supports_operator(kind)
+    }
+    kernels: Kernels = {kind: [{"types": {"*": types}}] for kind, (types, _) in found.items() if types}
+    header = {
+        "name": "tensorrt",
+        "source": f"one-node models built by TensorRT-RTX {trt.__version__}",
+        "max_opset": MAX_OPSET,
+        "one_type": [kind for kind, (_, needs_one) in found.items() if needs_one],
+    }
+    write_table(folder, header, kernels)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if len(sys.argv) > 1 else FOLDER)
