@@ -7,17 +7,17 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bf16conv.api import convert, diff, run, tune
+    from bf16conv.api import Session, convert, diff, run, tune
     from bf16conv.conversion import Conversion, Tuning
     from bf16conv.errors import Error
     from bf16conv.report.report import Report
     from bf16conv.rulebook.rules import NodeInfo, Rule
 
-__all__ = ["Conversion", "Error", "NodeInfo", "Report", "Rule", "Tuning", "convert", "diff", "run", "tune"]
+__all__ = ["Conversion", "Error", "NodeInfo", "Report", "Rule", "Session", "Tuning", "convert", "diff", "run", "tune"]
 __version__ = "0.1.0"
 
 _HOMES = {
-    **dict.fromkeys(("convert", "diff", "run", "tune"), "api"),
+    **dict.fromkeys(("Session", "convert", "diff", "run", "tune"), "api"),
     **dict.fromkeys(("NodeInfo", "Rule"), "rulebook.rules"),
     **dict.fromkeys(("Conversion", "Tuning"), "conversion"),
     "Error": "errors",

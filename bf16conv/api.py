@@ -16,8 +16,8 @@ from bf16conv.errors import Error
 from bf16conv.execute.batches import fit
 from bf16conv.execute.carrier import from_carrier
 from bf16conv.execute.engine import UserKernels
+from bf16conv.execute.sizes import Shapes
 from bf16conv.execute.sources import Data
-from bf16conv.execute.synthetic import Shapes
 from bf16conv.files import StrPath
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
@@ -52,6 +52,7 @@ def convert(
     force_narrow: Selectors = (),
     bf16_io: bool = False,
     narrow_all_io: bool = False,
+    narrow_io: str | Iterable[str] = (),
     target: StrPath | None = None,
     expand_rnn: bool = False,
     no_fold: bool = False,
@@ -75,12 +76,14 @@ def diff(
     *,
     data: Data | None = None,
     shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
     tolerance: Tolerance | None = None,
     metric: str | Score = "rel_l2",
     labels: str | None = None,
     outputs: str | Iterable[str] = (),
     carry: Mapping[str, str] | None = None,
     steps: int | None = None,
+    generate: int | None = None,
     atol: float | None = None,
     rtol: float | None = None,
     layers: bool = False,
@@ -98,6 +101,23 @@ def diff(
     return Report(Content(verify(original, model, check), converted.summary()))
 
 
+class Session:
+    """Prepares any model once, to run it many times."""
+
+    def __init__(
+        self, model: ModelSource, *, engine: str | None = None, rules: Rules = (), kernels: UserKernels | None = None
+    ) -> None:
+        declared = read_rules(check_arguments(locals())["rules"]).ops
+        self._model = opened(model)[1] if isinstance(model, Conversion) else _load(model, declared)
+        self._runner = Check(engine=engine, kernels=kernels).runner(self._model)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. A 16-bit output is an array of that type."""
+        check_arguments(locals())
+        results = self._runner.run(fit(self._model, "the feed", feed).feed)
+        return {value.name: from_carrier(value, results[value.name]) for value in self._model.graph.outputs}
+
+
 def run(
     model: ModelSource,
     feed: Mapping[str, Any],
@@ -106,12 +126,8 @@ def run(
     rules: Rules = (),
     kernels: UserKernels | None = None,
 ) -> dict[str, Any]:
-    """Execute any model, and return its outputs by name. A 16-bit output is an array of that type."""
-    declared = read_rules(check_arguments(locals())["rules"]).ops
-    loaded = opened(model)[1] if isinstance(model, Conversion) else _load(model, declared)
-    runner = Check(engine=engine, kernels=kernels).runner(loaded)
-    results = runner.run(fit(loaded, "the feed", feed).feed)
-    return {value.name: from_carrier(value, results[value.name]) for value in loaded.graph.outputs}
+    """Execute any model once, as a Session does."""
+    return Session(model, engine=engine, rules=rules, kernels=kernels).run(feed)
 
 
 def tune(
@@ -124,8 +140,10 @@ def tune(
     outputs: str | Iterable[str] = (),
     carry: Mapping[str, str] | None = None,
     steps: int | None = None,
+    generate: int | None = None,
     max_seconds: float | None = None,
     shapes: Shapes | None = None,
+    dims: Mapping[str, int] | None = None,
     layers: bool = False,
     engine: str | None = None,
     kernels: UserKernels | None = None,
@@ -137,6 +155,7 @@ def tune(
     force_narrow: Selectors = (),
     bf16_io: bool = False,
     narrow_all_io: bool = False,
+    narrow_io: str | Iterable[str] = (),
     target: StrPath | None = None,
     expand_rnn: bool = False,
     no_fold: bool = False,

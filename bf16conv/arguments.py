@@ -49,6 +49,7 @@ def _is_amount(given: Any) -> bool:
 _PATH = _is(str, os.PathLike)
 _FLAG = ("True or False", _is_flag)
 _AMOUNT = ("a number from 0 up", _or_none(_is_amount))
+_COUNT = ("a whole number from 1 up", _or_none(lambda given: isinstance(given, Integral) and int(given) >= 1))
 _BY_KIND: dict[str, tuple[str, Test]] = {
     FLAG: _FLAG,
     TEXT: ("a string", _or_none(_PATH)),
@@ -56,6 +57,7 @@ _BY_KIND: dict[str, tuple[str, Test]] = {
 }
 _EXPECTED: dict[str, tuple[str, Test]] = {
     **{name: _BY_KIND[spec.kind] for key, spec in SPECS.items() for name in (key, spec.alias or key)},
+    "narrow_io": ("a glob, or a list of them", _one_or_more(_is(str))),
     **dict.fromkeys(("layers", "external_data"), _FLAG),
     **dict.fromkeys(("atol", "rtol", "max_seconds"), _AMOUNT),
     "path": ("a path", _PATH),
@@ -64,11 +66,15 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
         _one_or_more(_is(str, os.PathLike, Rule)),
     ),
     "data": (
-        "a path, a dict of arrays by input name, or an iterable of such dicts",
-        _or_none(_is(os.PathLike, Iterable)),
+        "a path, a dict of arrays by input name, or an iterable or a reader of such dicts",
+        _or_none(lambda given: isinstance(given, os.PathLike | Iterable) or hasattr(given, "get_next")),
     ),
     "feed": ("a dict of arrays by input name", _is(Mapping)),
     "shapes": ("a dict of whole-number dims by input name", _or_none(_table_of(_list_of(_is(Integral))))),
+    "dims": (
+        "a dict of whole numbers by axis name",
+        _or_none(_table_of(lambda n: isinstance(n, Integral) and int(n) >= 0)),
+    ),
     "tolerance": (
         "a number from 0 up, or a dict of such numbers by output name",
         _or_none(lambda given: _is_amount(given) or _table_of(_is_amount)(given)),
@@ -77,7 +83,7 @@ _EXPECTED: dict[str, tuple[str, Test]] = {
     "labels": ("the name of a key in the data", _or_none(_is(str))),
     "outputs": ("a glob, or a list of them", _one_or_more(_is(str))),
     "carry": ("a dict of input names by output name", _or_none(_table_of(_is(str)))),
-    "steps": ("a whole number from 1 up", _or_none(lambda given: isinstance(given, Integral) and int(given) >= 1)),
+    **dict.fromkeys(("steps", "generate"), _COUNT),
     "engine": ("an engine's name", _or_none(_is(str))),
     "kernels": ('a dict of functions by "domain::Op"', _or_none(_table_of(callable))),
 }

@@ -5,10 +5,11 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from bf16conv import __version__
 from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import FLOAT, Model, present
 from bf16conv.model.ops import HEAVY
@@ -63,7 +64,8 @@ class Converted:
             _log.info(
                 "rewrite: %d values are %s, and every type checks", len(planner.assignment.values), options.format
             )
-        return cls(prepared, planner, model)
+        made_with = {"version": __version__, "dtype": options.format.name, "target": options.target.name}
+        return cls(prepared, planner, replace(model, metadata={f"bf16conv.{k}": text for k, text in made_with.items()}))
 
     @property
     def options(self) -> Options:

@@ -8,6 +8,17 @@ class Error(Exception):
     """Bad input: a model, rule file, data file or option that bf16conv cannot use."""
 
 
+class UnmatchedError(Error):
+    """An option names something that this model lacks. In a folder, another model may have it."""
+
+    def __init__(self, option: str, name: str, message: str) -> None:
+        super().__init__(message)
+        self.option, self.name = option, name
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Error, self.args
+
+
 class ExecutionError(Error):
     """A model could not be run on the inputs that it was given."""
 

@@ -13,15 +13,15 @@ from bf16conv.converted import Converted, collector_paused
 from bf16conv.errors import Error, ExecutionError, NoKernelError
 from bf16conv.execute.native import OpenVinoRunner, OrtRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runs
-from bf16conv.files import check_writable
+from bf16conv.files import check_writable, write_text
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
 from bf16conv.model.save import data_path
 from bf16conv.model.selectors import EXACT
 from bf16conv.options import Options
 from bf16conv.plan.plan import Decision
-from bf16conv.report.content import Content, Sizes, Verification
-from bf16conv.report.report import Report
+from bf16conv.report.as_json import Json, as_json, as_text, folder_as_json
+from bf16conv.report.content import Content, FolderContent, Sizes, Verification
 from bf16conv.rulebook.files import read_rules
 from bf16conv.rulebook.rules import Globs
 from bf16conv.tuning.ranges import measured
@@ -45,49 +45,56 @@ class Destinations:
         if len(set(taken)) < len(taken):
             raise Error(f"{max(taken, key=taken.count)}: is named for two outputs")
 
-    def write(self, content: Content) -> None:
-        if self.json:
-            Report(content).save_json(self.json)
+    def write(self, content: Content | FolderContent) -> None:
+        self.write_json(as_json(content) if isinstance(content, Content) else folder_as_json(content))
         if self.html:
-            Report(content).save_html(self.html)
+            from bf16conv.report.page import render
+
+            write_text(self.html, render(content), ())
+
+    def write_json(self, table: Json) -> None:
+        if self.json:
+            write_text(self.json, as_text(table), ())
 
 
-def convert_file(
-    path: Path,
-    options: Options,
-    check: Check,
-    to: Destinations,
-    *,
-    external: bool | None,
-    verifies: bool,
-    tunes: bool,
-    max_seconds: float | None,
-) -> Content:
-    assert to.model
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """What `convert` does beside converting."""
+
+    external: bool | None
+    verifies: bool
+    tunes: bool
+    max_seconds: float | None
+
+
+def convert_file(path: Path, options: Options, check: Check, to: Destinations, job: Job) -> Content:
     with collector_paused():
         model = load(path, options.user.ops)
     to.check([*model.files(), *options.files()], check)
+    to.write(content := convert_model(model, options, check, to, job))
+    return content
+
+
+def convert_model(model: Model, options: Options, check: Check, to: Destinations, job: Job) -> Content:
+    """Writes the model and the rules, but no report."""
+    assert to.model
     check.validate(model)
-    if not tunes:
+    if not job.tunes:
         check.validate_data(model)
-    tuned = tune(model, options, check, max_seconds) if tunes else None
+    tuned = tune(model, options, check, job.max_seconds) if job.tunes else None
     converted = tuned.converted if tuned else Converted.of(model, options)
-    if not tuned and (verifies or check.data is not None):
+    if not tuned and (job.verifies or check.data is not None):
         converted = measured(converted, check)
-    sizes = Sizes(before=_size(model.files()), after=_size(converted.save(to.model, external)))
+    sizes = Sizes(before=_size(model.files()), after=_size(converted.save(to.model, job.external)))
     if tuned:
-        content = tuned.content(written=to.model, sizes=sizes)
         if to.rules:
             tuned.save_rules(to.rules)
-    elif verifies:
-        content = Content(
-            _verify_written(model, load(to.model, options.user.ops), check), converted.summary(sizes=sizes)
-        )
+        return tuned.content(written=to.model, sizes=sizes)
+    if job.verifies:
+        checked = _verify_written(model, load(to.model, options.user.ops), check)
     else:
-        skipped = unverified(str(path), str(to.model), check.gate, "--no-verify was given")
-        content = Content(skipped, converted.summary(sizes=sizes))
-    to.write(content)
-    return content
+        checked = unverified(model.label, str(to.model), check.gate, "--no-verify was given")
+    return Content(checked, converted.summary(sizes=sizes))
 
 
 def _verify_written(original: Model, written: Model, check: Check) -> Verification:
@@ -112,16 +119,23 @@ def diff_files(fp32: Path, bf16: Path, rules: Iterable[Path], check: Check, to: 
     return content
 
 
-def explain_file(path: Path, options: Options, globs: Sequence[str]) -> tuple[list[Decision], tuple[str, ...]]:
+def explain_file(
+    path: Path, options: Options, globs: Sequence[str], precision: str | None, to: Destinations
+) -> tuple[list[Decision], tuple[str, ...]]:
     """The decisions for the nodes that match any glob, or for all, and the conversion's notes."""
     with collector_paused():
         converted = Converted.of(load(path, options.user.ops), options)
+    to.check(converted.files(), Check())
     selection = converted.prepared.analysis.selection
     selection.check("--filter", globs)
     shown = {node.id for node in selection.nodes(globs)}
     folded = (entry for node in converted.model.graph.walk() for entry in node.folded)
     shown |= {name for name, op in folded if Globs(globs).match([name, op, EXACT + name])}
-    return [d for d in converted.plan.nodes.values() if not globs or d.id in shown], converted.notes
+    decisions = (d for d in converted.plan.nodes.values() if not globs or d.id in shown)
+    nodes = [decision for decision in decisions if precision in {None, decision.precision}]
+    about = {"model": str(path), "dtype": options.format.name, "target": options.target.name}
+    to.write_json(about | {"opset": converted.plan.opset, "nodes": nodes, "notes": converted.notes})
+    return nodes, converted.notes
 
 
 @dataclass(frozen=True)
@@ -133,9 +147,12 @@ class Timing:
     speed_up_high: float
 
 
-def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int) -> tuple[list[Timing], str | None]:
+def bench_files(
+    fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int, to: Destinations
+) -> tuple[list[Timing], list[str]]:
     """Times on the first batch. On OpenVINO, its own automatic bfloat16 runs beside the two."""
     original, converted = load(fp32), load(bf16)
+    to.check([*original.files(), *converted.files()], check)
     check_interfaces(original, converted, check)
     check.validate(original)
     runners: dict[str, Runs]
@@ -150,7 +167,11 @@ def bench_files(fp32: Path, bf16: Path, check: Check, runtime: str, rounds: int)
         note = "ort-cpu uses no bfloat16 instructions, on any CPU: expect no gain." if runtime == "ort-cpu" else None
     feed = next(iter(check.batches(runners["float32"]))).feed
     times = interleaved([partial(runner.run, feed) for runner in runners.values()], rounds)
-    return [
+    timings = [
         Timing(name, float(np.median(times[:, i])), *np.percentile(times[:, 0] / times[:, i], [50, 10, 90]).tolist())
         for i, name in enumerate(runners)
-    ], note
+    ]
+    notes = list(filter(None, [note, "The inputs were synthetic." if check.data is None else ""]))
+    about = {"original": str(fp32), "converted": str(bf16), "runtime": runtime, "rounds": rounds}
+    to.write_json(about | {"synthetic": check.data is None, "timings": timings, "notes": notes})
+    return timings, notes

@@ -10,7 +10,7 @@ from bf16conv.errors import Error, suggest
 from bf16conv.numerics import FORMATS, Format
 from bf16conv.rulebook.choices import SPECS, Choices
 from bf16conv.rulebook.files import read_rules
-from bf16conv.rulebook.rules import PlacedRule, RuleFile
+from bf16conv.rulebook.rules import Globs, PlacedRule, RuleFile
 from bf16conv.rulebook.tables import TEXTS
 from bf16conv.rulebook.targets import Target, load_target
 
@@ -29,7 +29,7 @@ class Options:
 
     def narrows(self, name: str) -> bool:
         """Whether the user wants that input or output in 16 bits."""
-        return self.choices.bf16_io
+        return self.choices.bf16_io or Globs(self.choices.narrow_io).match([name])
 
     def files(self) -> list[Path]:
         return [*self.user.files, Path(self.choices.target)]

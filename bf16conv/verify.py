@@ -1,8 +1,9 @@
 """Compares two models as the user asked, and judges the result."""
 
 import logging
+import os
 import shlex
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -11,17 +12,19 @@ from typing import Any
 from bf16conv import user_code
 from bf16conv.compare.comparison import Comparison, Measures, Memo, compare
 from bf16conv.compare.findings import Finding, findings
-from bf16conv.compare.gate import DEFAULT_TOLERANCE, Gate
+from bf16conv.compare.gate import DEFAULT_TOLERANCE, GENERATION_METRICS, Gate
 from bf16conv.compare.task import labels_of
-from bf16conv.errors import Error, suggest
+from bf16conv.errors import Error, UnmatchedError, suggest
 from bf16conv.execute.batches import Batch, batches, required_inputs
+from bf16conv.execute.decoding import Decoding
 from bf16conv.execute.engine import Engine, UserKernels
 from bf16conv.execute.native import OpenVinoRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runner, Runs
-from bf16conv.execute.sources import Data, data_files
+from bf16conv.execute.sizes import Sizing
+from bf16conv.execute.sources import Data, data_files, from_function
 from bf16conv.execute.stepping import ONCE, Carry, Stepping
-from bf16conv.execute.synthetic import Shapes, check_shapes
 from bf16conv.execute.trials import synthetic_batches
+from bf16conv.model.decoder import find_decoder
 from bf16conv.model.graph import Model
 from bf16conv.model.state import state_pairs
 from bf16conv.normalise.widen import widened
@@ -38,11 +41,13 @@ class Check:
     """How to verify."""
 
     data: Data | None = None
-    shapes: Shapes = field(default_factory=dict)
+    sizing: Sizing = field(default_factory=Sizing)
+    upstream: Callable[[], Iterable[Batch]] | None = None  # the batches, where other models of a folder make them
     gate: Gate = field(default_factory=Gate)
     labels: str | None = None
     outputs: tuple[str, ...] = ()  # globs; none means all
     carry: Carry = ONCE
+    generate: int | None = None
     engine: str | None = None
     kernels: UserKernels | None = None
     layers: bool = False
@@ -52,7 +57,8 @@ class Check:
     def of(cls, given: Mapping[str, Any], *, tunes: bool = False) -> "Check":
         """From a function's or a command's arguments."""
         metric, tolerance, outputs = given.get("metric", "rel_l2"), given.get("tolerance"), given.get("outputs", ())
-        if code := isinstance(metric, str) and user_code.file_of(metric):
+        data = given.get("data")
+        if scorer := isinstance(metric, str) and user_code.file_of(metric):
             metric = user_code.load_function(metric)
         if tunes and tolerance is None and metric == "rel_l2":
             tolerance = DEFAULT_TOLERANCE
@@ -62,9 +68,18 @@ class Check:
             raise Error("--labels names a key of --data for --metric accuracy; your own metric gets the whole batch")
         if given.get("steps") and not given.get("carry"):
             raise Error("--steps needs --carry OUTPUT=INPUT")
+        if given.get("generate") and given.get("carry"):
+            raise Error("--generate feeds the cache back itself, so it cannot go with --carry")
+        if metric in GENERATION_METRICS and not given.get("generate"):
+            raise Error(f"--metric {metric} needs --generate N")
+        if given.get("shapes") and data is not None:
+            raise Error("--shape sizes synthetic inputs, so it cannot go with --data")
+        if loader := isinstance(data, str | os.PathLike) and user_code.file_of(data):
+            data = from_function(str(data))
         return cls(
-            data=given.get("data"),
-            shapes=given.get("shapes") or {},
+            data=data,
+            sizing=Sizing(given.get("shapes") or {}, given.get("dims") or {}),
+            generate=given.get("generate"),
             gate=Gate.of(tolerance, metric, given.get("atol"), given.get("rtol")),
             labels=given.get("labels"),
             outputs=(outputs,) if isinstance(outputs, str) else tuple(outputs),
@@ -72,7 +87,7 @@ class Check:
             engine=given.get("engine"),
             kernels=given.get("kernels"),
             layers=bool(given.get("layers")),
-            code=(code,) if code else (),
+            code=tuple(path for path in (scorer, loader) if path),
         )
 
     def files(self) -> list[Path]:
@@ -81,9 +96,14 @@ class Check:
     def validate(self, model: Model) -> None:
         self.gate.check_names(self.compared(model))
         self.carry.check(model)
-        check_shapes(model, self.shapes)
-        if self.shapes and self.data is not None:
-            raise Error("--shape sizes synthetic inputs, so it cannot go with --data")
+        self.sizing.check(model)
+        decoder = find_decoder(model)
+        if self.sizing.dims and self.data is not None and not decoder:
+            name = next(iter(self.sizing.dims))
+            raise UnmatchedError("dims", name, "--dim sizes synthetic inputs, so it cannot go with --data")
+        if self.generate and not (decoder and decoder.logits and not decoder.tokens.is_real):
+            needs = "token ids and a key-value cache as inputs, and logits and the extended cache as outputs"
+            raise UnmatchedError("generate", "", f"--generate: {model.label} is no decoder with {needs}")
         if self.engine != "openvino":
             Engine(self.engine)
         elif self.layers:
@@ -91,7 +111,7 @@ class Check:
 
     def validate_data(self, model: Model) -> None:
         """Reads every batch once, so that bad data shows before anything is written."""
-        for batch in batches(model, self.data) if self.data is not None else ():
+        for batch in batches(model, self.data, self.sizing.dims) if self.data is not None and not self.upstream else ():
             if self.labels:
                 labels_of(batch, self.labels)
 
@@ -100,12 +120,14 @@ class Check:
         names = list(dict.fromkeys(value.name for value in model.graph.outputs))
         for pattern in self.outputs:
             if not Globs(pattern).match(names):
-                raise Error(f"--outputs {pattern!r} matches no output of {model.label}.{suggest(pattern, names)}")
+                text = f"--outputs {pattern!r} matches no output of {model.label}.{suggest(pattern, names)}"
+                raise UnmatchedError("outputs", pattern, text)
         chosen = Globs(self.outputs or "*")
         return [name for name in names if chosen.match([name])]
 
     def stepping(self, model: Model) -> Stepping:
-        return self.carry
+        decoder = find_decoder(model) if self.carry is ONCE else None
+        return Decoding(decoder, self.generate) if decoder else self.carry
 
     def measures(self, model: Model) -> Measures:
         return Measures(
@@ -129,7 +151,11 @@ class Check:
         return self.runner(widened(original, FORMATS.values(), outputs_too=True))
 
     def batches(self, original: Runs) -> Iterable[Batch]:
-        return synthetic_batches(original, self.shapes) if self.data is None else batches(original.model, self.data)
+        if self.upstream:
+            return self.upstream()
+        if self.data is None:
+            return synthetic_batches(original, self.sizing)
+        return batches(original.model, self.data, self.sizing.dims)
 
 
 def check_interfaces(original: Model, converted: Model, check: Check) -> None:
@@ -201,6 +227,9 @@ def _notes(model: Model, check: Check, found: Comparison) -> Iterator[str]:
     elif found.coverage and found.coverage.ruled_out:
         count = found.coverage.never_ran
         yield f"{count:,} converted node(s) never ran, in branches for other shapes or settings than the data has."
-    if check.carry is ONCE and (pairs := list(state_pairs(model))):
+    if isinstance(check.stepping(model), Decoding):
+        if not found.steps and not check.generate:
+            yield "One step was compared, and a cache that is fed back can drift. To see it: --generate 32"
+    elif check.carry is ONCE and (pairs := list(state_pairs(model))):
         flags = " ".join(f"--carry {shlex.quote(f'{output.name}={into.name}')}" for output, into in pairs)
         yield f"One step was compared, and state that is fed back can drift. To see it: {flags} --steps {DEFAULT_STEPS}"

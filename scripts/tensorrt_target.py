@@ -3,7 +3,7 @@
     pip install --no-deps tensorrt-rtx-cu13-libs tensorrt-rtx-cu13-bindings
     python scripts/tensorrt_target.py [FOLDER]
 
-An op is listed if one of its probes builds in float32. It is listed in a 16-bit type if all of those still build once
+An op is listed in float32 if one of its probes builds. It is listed in a 16-bit type if all of those still build once
 they are converted: bfloat16 for compute capability 8.9, and float16 for 7.5 as well.
 """
 
@@ -24,11 +24,14 @@ CAPABILITIES = {"bfloat16": ["SM89"], "float16": ["SM75", "SM89"]}
 TRIED_PER_OP, KEPT_PER_OP = 12, 4
 _BODY = "b (int64 i, bool c, float[1, 4, 8] s) => (bool d, float[1, 4, 8] t) { d = Identity (c)  t = Neg (s) }"
 _BRANCH = "b{0} () => (float[1, 4, 8] r{0}) {{ r{0} = {1} (x) }}"
+_PLAIN = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "BOOL", "INT8", "UINT8", "INT32", "INT64")}
+_ATTENTION = "(float[1, 2, 64, 64] q, float[1, 2, 64, 64] k) => (float[] y) { y = Attention (q, k, k) }"
 MORE = (  # where ONNX has no test case that TensorRT takes
     f"y = If (flag) <then_branch = {_BRANCH.format(1, 'Neg')}, else_branch = {_BRANCH.format(2, 'Abs')}>",
-    f'n = Constant <value = int64 {{3}}> ()  y = Loop (n, "", x) <body = {_BODY}>',
+    f"n = Constant <value = int64 {{3}}> ()  y = Loop (n, flag, x) <body = {_BODY}>",
     "y = Scan (x) <num_scan_inputs = 1, body = b (float[4, 8] s) => (float[4, 8] t) { t = Neg (s) }>",
     "y = GlobalLpPool (image)",
+    "g = Constant <value_floats = [1.0, 2.0, 1.0, 2.0, 1.0, 2.0, 1.0, 2.0]> ()  y = LayerNormalization (x, g, g)",
     "y = RandomNormal <shape = [1, 4, 8]> ()",
     "y = RandomUniform <shape = [1, 4, 8]> ()",
     "y = RandomNormalLike (x)",
@@ -64,9 +67,10 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
     for model in models[:: -(-len(models) // TRIED_PER_OP)]:
         if len(working) < KEPT_PER_OP and not (why := refusal(model)):
             working.append(model)
-    if not working:
-        print(f"{kind}: no probe builds: {why[:200]}", file=sys.stderr)
-        return [], False
+    wide = ["float"] if working else []
+    if not working:  # Attention has 16-bit kernels only
+        print(f"{kind}: no probe builds in float32: {why[:200]}", file=sys.stderr)
+        working = models[:1]
 
     def builds(dtype: str, one_type: list[str]) -> bool:
         results = [forced(model, dtype, MAX_OPSET, one_type) for model in working]
@@ -75,13 +79,14 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
 
     mixed = [dtype for dtype in CAPABILITIES if builds(dtype, [])]
     alike = mixed if len(mixed) == len(CAPABILITIES) else [dtype for dtype in CAPABILITIES if builds(dtype, [kind])]
-    return (["float", *alike], True) if len(alike) > len(mixed) else (["float", *mixed], False)
+    return ([*wide, *alike], True) if len(alike) > len(mixed) else ([*wide, *mixed], False)
 
 
 def main(folder: Path) -> None:
     logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
     parser = trt.OnnxParser(trt.Builder(logger).create_network(), logger)
-    probes = by_kind([*map(probe, MORE), *backend_models(weights_too=True), *backend_models()])
+    models = [from_text(_ATTENTION, 23), *map(probe, MORE), *backend_models(weights_too=True), *backend_models()]
+    probes = by_kind(m for m in models if all(i.type.tensor_type.elem_type in _PLAIN for i in m.graph.input))
     found = {
         kind: in_isolation(support, kind, models) or ([], False)
         for kind, models in probes.items()

@@ -1,5 +1,6 @@
 """The commands."""
 
+import os
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from bf16conv.rulebook.choices import DTYPES
 
 if TYPE_CHECKING:
     from bf16conv.jobs import Destinations
-    from bf16conv.report.content import Content
+    from bf16conv.report.content import Content, FolderContent
     from bf16conv.verify import Check
 
 
@@ -35,8 +36,8 @@ def main() -> None:
     "-o",
     "--output",
     type=options.PATH,
-    metavar="FILE",
-    help="Where to write.  [default: MODEL.bf16.onnx or MODEL.fp16.onnx]",
+    metavar="PATH",
+    help="Where to write.  [default: beside MODEL, with .bf16 or .fp16 in the name]",
 )
 @options.planning
 @options.checking
@@ -55,31 +56,29 @@ def convert(
     external_data: bool | None,
     **given: Any,
 ) -> None:
-    """Convert MODEL, then verify what was written."""
+    """Convert MODEL, a file or an export folder, then verify what was written."""
     from bf16conv import jobs
+    from bf16conv.folders.jobs import convert_folder
     from bf16conv.options import resolve_options
 
     needs_a_run = {"tune": tune, "html": given["html_path"], "metric": given["metric"] != "rel_l2"}
-    needs_a_run |= {name: given[name] for name in ("tolerance", "atol", "rtol", "layers", "labels", "carry")}
+    needs_a_run |= {
+        name: given[name] for name in ("tolerance", "atol", "rtol", "layers", "labels", "carry", "generate")
+    }
     for name, value in needs_a_run.items():
         if no_verify and value is not None and value is not False:
             raise Error(f"--no-verify runs nothing, so it cannot go with --{name}")
     if not tune and (max_seconds is not None or save_rules):
         raise Error("--max-seconds and --save-rules need --tune")
     chosen = resolve_options(given)
-    beside = model.parent / f"{model.name.removesuffix('.onnx')}.{chosen.format.suffix}.onnx"
+    if is_folder := os.path.isdir(model):
+        beside = Path(f"{model if model.name not in {'', '..'} else model.resolve()}.{chosen.format.suffix}")
+    else:
+        beside = model.parent / f"{model.name.removesuffix('.onnx')}.{chosen.format.suffix}.onnx"
     check, to = _checking(given, tunes=tune, model=output or beside, rules=save_rules)
+    job = jobs.Job(external=external_data, verifies=not no_verify, tunes=tune, max_seconds=max_seconds)
     with working():
-        report = jobs.convert_file(
-            model,
-            chosen,
-            check,
-            to,
-            external=external_data,
-            verifies=not no_verify,
-            tunes=tune,
-            max_seconds=max_seconds,
-        )
+        report = (convert_folder if is_folder else jobs.convert_file)(model, chosen, check, to, job)
     _finish(report)
 
 
@@ -90,12 +89,17 @@ def convert(
 @options.checking
 @options.rule_files
 def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
-    """Report how far CONVERTED's outputs are from ORIGINAL's. Any two models with one interface will do."""
+    """Report how far CONVERTED's outputs are from ORIGINAL's. Any two models with one interface will do, or folders."""
     from bf16conv import jobs
+    from bf16conv.folders.jobs import diff_folders
+    from bf16conv.options import resolve_options
 
     check, to = _checking(given)
     with working():
-        report = jobs.diff_files(fp32, bf16, rules, check, to)
+        if os.path.isdir(fp32) and os.path.isdir(bf16):
+            report: Content | FolderContent = diff_folders(fp32, bf16, resolve_options({"rules": rules}), check, to)
+        else:
+            report = jobs.diff_files(fp32, bf16, rules, check, to)
     _finish(report)
 
 
@@ -105,17 +109,19 @@ def diff(fp32: Path, bf16: Path, rules: tuple[Path, ...], **given: Any) -> None:
 @options.planning
 @click.option("--filter", "globs", multiple=True, metavar="GLOB", help="Show only these node ids, ops or idioms.")
 @click.option("--precision", type=click.Choice([*DTYPES, "float32", "other"]), help="Show only nodes of this one.")
-def explain(model: Path, globs: tuple[str, ...], precision: str | None, **given: Any) -> None:
+@options.json_file
+def explain(model: Path, globs: tuple[str, ...], precision: str | None, json_path: Path | None, **given: Any) -> None:
     """Show each node's precision, and the rule or hazard behind it. Writes no model."""
     from bf16conv import jobs
     from bf16conv.options import resolve_options
     from bf16conv.report.terminal import make_console, print_table, say
 
-    decisions, notes = jobs.explain_file(model, resolve_options(given), globs)
+    decisions, notes = jobs.explain_file(
+        model, resolve_options(given), globs, precision, jobs.Destinations(json=json_path)
+    )
     rows = [
         (d.id, " ".join([d.op, *(f"({idiom})" for idiom in d.idioms if idiom != d.op)]), f"{d.precision}: {d.reason}")
         for d in decisions
-        if precision in {None, d.precision}
     ]
     print_table(console := make_console(), ["node", "op", "precision"], rows)
     for note in notes:
@@ -149,20 +155,23 @@ def list_rules(op: str | None, preset: str | None, rules: tuple[Path, ...]) -> N
 @click.option(
     "--rounds", type=click.IntRange(min=3), default=30, show_default=True, help="How often each model is timed."
 )
-def bench(fp32: Path, bf16: Path, data: Path | None, shapes: dict[str, list[int]], runtime: str, rounds: int) -> None:
+@options.json_file
+def bench(fp32: Path, bf16: Path, runtime: str, rounds: int, json_path: Path | None, **given: Any) -> None:
     """Time both models on a real runtime, in turns, after a warm-up."""
     from bf16conv import jobs
     from bf16conv.report.terminal import make_console, print_table, say
     from bf16conv.verify import Check
 
     with working():
-        timings, caveat = jobs.bench_files(fp32, bf16, Check(data=data, shapes=shapes), runtime, rounds)
+        timings, notes = jobs.bench_files(
+            fp32, bf16, Check.of(given), runtime, rounds, jobs.Destinations(json=json_path)
+        )
     rows = [
         (t.name, f"{t.seconds * 1000:.3g}", f"{t.speed_up:.2f}x", f"{t.speed_up_low:.2f} to {t.speed_up_high:.2f}")
         for t in timings
     ]
     print_table(console := make_console(), [f"on {runtime}", "median ms", "speed-up", "10th to 90th percentile"], rows)
-    for note in filter(None, [caveat, "" if data else "The inputs were synthetic."]):
+    for note in notes:
         say(console, note, "yellow")
 
 
@@ -176,7 +185,7 @@ def _checking(
     return Check.of(given | {"layers": given["layers"] or to.html is not None}, tunes=tunes), to
 
 
-def _finish(report: "Content") -> None:
+def _finish(report: "Content | FolderContent") -> None:
     from bf16conv.report.terminal import make_console, print_report
 
     print_report(make_console(), report)

@@ -52,6 +52,14 @@ def _shapes(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ..
     return shapes
 
 
+def _dims(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, int]:
+    pairs = [text.rpartition("=")[::2] for text in texts]
+    for text, (name, size) in zip(texts, pairs, strict=True):
+        if not name or not size.strip().isdecimal():
+            raise click.BadParameter(f"{text!r} is not NAME=N, such as sequence_length=128")
+    return {name: int(size) for name, size in pairs}
+
+
 def _carried(ctx: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> dict[str, str] | None:
     pairs = [text.partition("=")[::2] for text in texts]
     for text, names in zip(texts, pairs, strict=True):
@@ -74,6 +82,7 @@ def _tolerances(ctx: click.Context, parameter: click.Parameter, texts: tuple[str
 rule_files = click.option("--rules", type=PATH, multiple=True, metavar="FILE", help="A rule file; a later one wins.")
 preset = _choice("preset")
 planning: Callable[[Any], Any] = _together(rule_files, *map(_choice, SPECS))
+json_file = click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write the result as JSON.")
 verbose = click.option(
     "-v",
     "--verbose",
@@ -84,9 +93,17 @@ verbose = click.option(
 )
 
 inputs: Callable[[Any], Any] = _together(
-    click.option("--data", type=PATH, metavar="PATH", help="Real inputs: .npz, .npy, Polygraphy .json, or a folder."),
     click.option(
-        "--shape", "shapes", multiple=True, metavar="NAME=DIMS", callback=_shapes, help="Size a synthetic input."
+        "--data",
+        type=PATH,
+        metavar="PATH|FILE.py:FUNCTION",
+        help="Real inputs: .npz, .npy, Polygraphy .json, a folder of them, or your own loader.",
+    ),
+    click.option(
+        "--shape", "shapes", multiple=True, metavar="GLOB=DIMS", callback=_shapes, help="Size these synthetic inputs."
+    ),
+    click.option(
+        "--dim", "dims", multiple=True, metavar="NAME=N", callback=_dims, help="Size a named axis everywhere."
     ),
 )
 
@@ -98,8 +115,8 @@ checking: Callable[[Any], Any] = _together(
         default="rel_l2",
         show_default=True,
         metavar="NAME|FILE.py:FUNCTION",
-        help="What the tolerance bounds: rel_l2, max_abs; cosine, top1 (from below); or the drop in accuracy or in "
-        "your own score.",
+        help="What the tolerance bounds: rel_l2, max_abs; cosine, top1 (from below); disagreement or kl of generated "
+        "tokens; or the drop in accuracy or in your own score.",
     ),
     click.option("--labels", metavar="KEY", help="The labels' name in the data; reports both models' accuracy."),
     click.option("--outputs", multiple=True, metavar="GLOB", help="Compare only these outputs."),
@@ -107,6 +124,7 @@ checking: Callable[[Any], Any] = _together(
         "--carry", multiple=True, metavar="OUTPUT=INPUT", callback=_carried, help="Feed this output back at each step."
     ),
     click.option("--steps", type=click.IntRange(min=1), metavar="N", help="How often --carry runs.  [default: 100]"),
+    click.option("--generate", type=click.IntRange(min=1), metavar="N", help="Decode N tokens with both models."),
     click.option("--atol", type=float, help="Fail if any |bf16 - fp32| > atol + rtol * |fp32|."),
     click.option("--rtol", type=float, help="See --atol. The one not given is 0."),
     click.option(
@@ -115,7 +133,7 @@ checking: Callable[[Any], Any] = _together(
         help="What runs the models.  [default: onnxruntime if installed, else numpy]",
     ),
     click.option("--layers", is_flag=True, help="Compare every tensor, and name the nodes to blame."),
-    click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write the report as JSON."),
+    json_file,
     click.option(
         "--html", "html_path", type=PATH, metavar="FILE", help="Write the report as a page; implies --layers."
     ),

@@ -1,5 +1,6 @@
 """Runs two models on the same batches and collects how they differ."""
 
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
@@ -14,13 +15,15 @@ from bf16conv.compare.classes import Classes, classes_of
 from bf16conv.compare.coverage import Coverage, coverage
 from bf16conv.compare.drift import Drift, StepError
 from bf16conv.compare.gate import Gate
+from bf16conv.compare.generation import CacheError, DecoderWatch, Generation
 from bf16conv.compare.layers import Layer, Layers
 from bf16conv.compare.metrics import Difference, OutputError
 from bf16conv.compare.task import Accuracy, OwnScore, TaskScore
 from bf16conv.errors import ExecutionError, NoKernelError
 from bf16conv.execute.batches import Batch
+from bf16conv.execute.decoding import Decoding
 from bf16conv.execute.runner import Feed, Runner, Runs
-from bf16conv.execute.stepping import ONCE, Outputs, Stepping
+from bf16conv.execute.stepping import ONCE, Outputs, Step, Stepping
 from bf16conv.numerics import FLOAT16
 
 _BLAMED_BATCHES = 2
@@ -34,6 +37,8 @@ class Comparison:
     crash: str | None = None  # the converted model failed where the original ran
     task: TaskScore | None = None
     steps: tuple[StepError, ...] = ()
+    generation: Generation | None = None
+    cache: tuple[CacheError, ...] = ()  # of a decoder that was stepped
     coverage: Coverage | None = None  # None if every converted node ran
     layers: tuple[Layer, ...] = ()
     culprits: tuple[Culprit, ...] = ()
@@ -43,6 +48,8 @@ class Comparison:
         """The figure that the tolerance bounds."""
         if not gate.judges_a_task:
             return gate.worst(self.outputs)
+        if gate.judges_generation:
+            return getattr(self.generation, gate.metric) if self.generation else None
         return None if not self.task else math.inf if math.isnan(self.task.drop) else self.task.drop
 
 
@@ -103,7 +110,8 @@ class _Comparer:
         self._task: OwnScore | Accuracy | None = OwnScore(gate.score) if gate.score else None
         if measures.labels and not self._task:
             self._task = Accuracy(measures.labels, sorted(classes, key=lambda name: classes[name].value))
-        self._drift = Drift()
+        self._drift, stepping = Drift(), measures.stepping
+        self._watch = DecoderWatch(stepping, measures.outputs) if isinstance(stepping, Decoding) else None
         self._tracer: Layers | None = None
         if measures.layers:
             assert isinstance(original, Runner) and isinstance(converted, Runner), "only emulation shows the layers"
@@ -112,14 +120,16 @@ class _Comparer:
         self.batches = 0
 
     def add(self, batch: Batch) -> None:
-        stepping = self._measures.stepping
-        for step, feed, expected, actual in self._steps(batch):
-            if stepping.steps > 1:
-                self._drift.add(step, expected, actual, self._measures.outputs)
-            if stepping.is_reported(step):
-                error = max(d.add(expected[name], actual[name], batch.label) for name, d in self._differences.items())
-                self._worst = sorted([*self._worst, (error, feed)], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
-            if self._task and step == stepping.steps - 1:
+        for step, feeds, expected, actual in self._steps(batch):
+            if self._measures.stepping is not ONCE:
+                self._drift.add(step.number, expected, actual, self._measures.outputs)
+            if self._watch:
+                self._watch.add(batch, step, feeds, expected, actual)
+            if step.is_reported:
+                label = f"{batch.label}, step {step.number + 1}" if self._watch and step.number else batch.label
+                error = max(d.add(expected[name], actual[name], label) for name, d in self._differences.items())
+                self._worst = sorted([*self._worst, (error, feeds[0])], key=lambda pair: -pair[0])[:_BLAMED_BATCHES]
+            if self._task and step.is_scored:
                 self._task.add(batch, expected, actual)
         self.batches += 1
 
@@ -132,6 +142,8 @@ class _Comparer:
             crash=crash,
             task=self._task.result() if self._task and self.batches else None,
             steps=self._drift.result(),
+            generation=self._watch.generation() if self._watch else None,
+            cache=self._watch.cache() if self._watch else (),
             coverage=None if entered is None else coverage(original.model, converted.model, entered),
         )
         if not self._worst:
@@ -160,27 +172,37 @@ class _Comparer:
         first = tracer.first_non_finite(broke_an_output=error == math.inf)
         return first.id if first else None
 
-    def _steps(self, batch: Batch) -> Iterator[tuple[int, Feed, Outputs, Outputs]]:
-        """The original's feed and both models' outputs at each step."""
+    def _steps(self, batch: Batch) -> Iterator[tuple[Step, tuple[Feed, Feed], Outputs, Outputs]]:
+        """Both models' feeds and outputs at each step."""
         stepping = self._measures.stepping
         feeds: tuple[Feed, Feed] = batch.feed, batch.feed
-        for step in range(stepping.steps):
-            expected, actual = self._run(batch, step, feeds)
-            yield step, feeds[0], expected, actual
-            if step + 1 < stepping.steps:
-                feeds = stepping.next_feed(feeds[0], expected, expected), stepping.next_feed(feeds[1], actual, expected)
+        for step, following in itertools.pairwise([*stepping.steps(batch), None]):
+            assert step
+            if not (outputs := self._run(batch, step, feeds)):
+                return
+            expected, actual = outputs
+            yield step, feeds, expected, actual
+            if following:
+                feeds = (
+                    stepping.next_feed(batch, step, feeds[0], expected, expected),
+                    stepping.next_feed(batch, step, feeds[1], actual, expected),
+                )
 
-    def _run(self, batch: Batch, step: int, feeds: tuple[Feed, Feed]) -> tuple[Outputs, Any]:
+    def _run(self, batch: Batch, step: Step, feeds: tuple[Feed, Feed]) -> tuple[Outputs, Any] | None:
+        """None if the original refuses a step that nobody asked for, as at its longest sequence."""
         try:
-            if self._tracer and self._measures.stepping.is_reported(step):
+            if self._tracer and step.is_traced:
                 return self._tracer.run(*feeds)
-            return self._memo.run(self._original, batch, step, feeds[0]), self._converted.run(feeds[1])
+            return self._memo.run(self._original, batch, step.number, feeds[0]), self._converted.run(feeds[1])
         except NoKernelError:
             raise
         except ExecutionError as error:
             try:
                 self._original.run(feeds[0])
             except ExecutionError as failure:  # then the data is to blame
-                raise ExecutionError(f"{batch.label}{f', step {step + 1}' if step else ''}: {failure}") from failure
+                if step.is_optional:
+                    return None
+                place = f"{batch.label}, step {step.number + 1}" if step.number else batch.label
+                raise ExecutionError(f"{place}: {failure}") from failure
             self._worst = [(math.inf, feeds[0])]
             raise _Crash(error) from error

@@ -27,4 +27,4 @@ class Drift:
             self._worst[step] = StepError(step=step + 1, output=name, rel_l2=math.inf if math.isnan(error) else error)
 
     def result(self) -> tuple[StepError, ...]:
-        return tuple(self._worst.values())
+        return tuple(self._worst.values()) if len(self._worst) > 1 else ()

@@ -12,6 +12,11 @@ from bf16conv.compare.parts.part import Kind, Part
 WARN_ABOVE, FAIL_ABOVE = 0.02, 0.25  # with no tolerance
 _RUINED, _WELL_HIDDEN = 0.5, 20  # a part fails above this error, and this many times the whole output's
 
+_FEW_TOKENS, _NEAR_TIES = (
+    0.1,
+    0.01,
+)  # below that KL divergence, tokens differ only where the original hardly prefers one
+
 
 @dataclass(frozen=True)
 class Finding:
@@ -50,9 +55,15 @@ def findings(gate: Gate, found: Comparison, *, synthetic: bool = False) -> list[
     if found.outputs and not any(output.elements or output.faults for output in found.outputs):
         listed.append(Finding("every output is empty, so nothing was compared", gate.is_set, 0))
     listed += _of_the_task(gate, found)
+    listed += _of_the_generation(gate, found)
+    in_cache = {error.output for error in found.cache}
+    of_the_cache: list[Finding] = []
     for output in found.outputs:
-        listed += filter(None, [_of_the_whole(gate, output, found)])
-        listed += [] if output.faults else filter(None, (_of_a_part(gate, output, p, synthetic) for p in output.parts))
+        parts = () if output.faults else (_of_a_part(gate, output, part, synthetic) for part in output.parts)
+        (of_the_cache if output.name in in_cache else listed).extend(
+            filter(None, [_of_the_whole(gate, output, found), *parts])
+        )
+    listed += _the_worst([*_of_the_cache(gate, found), *of_the_cache])
     listed += _of_the_steps(gate, found)
     if (unrun := found.coverage) and (synthetic or not unrun.ruled_out):
         text = f"{unrun.never_ran:,} converted node(s) never ran, first in {unrun.first}, so they are unverified"
@@ -77,7 +88,7 @@ def has_hidden_loss(gate: Gate, found: Comparison) -> bool:
 
 def _of_the_task(gate: Gate, found: Comparison) -> Iterator[Finding]:
     task = found.task
-    if not task or not gate.judges_a_task:
+    if not task or not gate.judges_a_task or gate.judges_generation:
         return
     limit = gate.limits[EVERY_OUTPUT]
     if math.isnan(task.drop) or math.isinf(task.converted):
@@ -86,6 +97,36 @@ def _of_the_task(gate: Gate, found: Comparison) -> Iterator[Finding]:
     elif (over := gate.excess(task.drop, limit)) > 1:
         fall = f"{task.name} falls from {task.original:.4g} to {task.converted:.4g}"
         yield Finding(f"{fall}, by more than the tolerance of {limit:g}", True, over)
+
+
+def _of_the_generation(gate: Gate, found: Comparison) -> Iterator[Finding]:
+    if not (generation := found.generation):
+        return
+    text = f"{generation.agreeing} of {generation.tokens} next tokens agree, at a KL divergence of {generation.kl:.3g}"
+    if gate.judges_generation:
+        limit = gate.limits[EVERY_OUTPUT]
+        if (over := gate.excess(getattr(generation, gate.metric), limit)) > 1:
+            yield Finding(f"{text}, which misses the tolerance of {limit:g} on {gate.metric}", True, over)
+    elif generation.disagreement > _FEW_TOKENS and generation.kl > _NEAR_TIES:
+        yield Finding(f"{text}; use --tune --metric kl", generation.disagreement > _RUINED, 2.0)
+
+
+def _of_the_cache(gate: Gate, found: Comparison) -> Iterator[Finding]:
+    for error in found.cache:
+        name, allowed = repr(error.output), _allowed(gate, error.output)
+        if error.kept > max(WARN_ABOVE, allowed):
+            yield Finding(f"{name}: a step changes the earlier entries of the cache by {error.kept:.1%}", True)
+        elif error.appended > max(FAIL_ABOVE, 4 * allowed):
+            yield Finding(f"{name}: the entries that a step adds to the cache are {error.appended:.1%} off", True)
+
+
+def _the_worst(listed: list[Finding]) -> list[Finding]:
+    """One line for the dozens of tensors in a cache."""
+    if len(listed) < 2:
+        return listed
+    worst = max(listed, key=lambda finding: (finding.fails, finding.excess))
+    text = f"{worst.text} (and {len(listed) - 1} more finding(s) on the cache)"
+    return [Finding(text, worst.fails, max(finding.excess for finding in listed))]
 
 
 def _of_the_whole(gate: Gate, output: OutputError, found: Comparison) -> Finding | None:
@@ -126,7 +167,7 @@ def _of_a_part(gate: Gate, output: OutputError, part: Part, synthetic: bool) -> 
 
 def _of_the_steps(gate: Gate, found: Comparison) -> Iterator[Finding]:
     """The outputs are those of the last step, and the error may have peaked before it."""
-    if len(found.steps) < 2 or gate.judges_a_task:
+    if not found.steps or found.cache or gate.judges_a_task:  # every step of a decoder counts already
         return
     peak, last = max(found.steps, key=lambda step: step.rel_l2), found.steps[-1]
     allowed = _BOUNDS["batch"].slack * _allowed(gate, peak.output)

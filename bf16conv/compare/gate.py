@@ -7,11 +7,12 @@ from numbers import Real
 
 from bf16conv.compare.metrics import OutputError
 from bf16conv.compare.task import Score
-from bf16conv.errors import Error, suggest
+from bf16conv.errors import Error, UnmatchedError, suggest
 from bf16conv.frozen import FrozenDict
 
 OUTPUT_METRICS = ("rel_l2", "cosine", "max_abs", "top1")  # measured on each output
-TASK_METRICS = ("accuracy",)  # measured on the model; the tolerance is how far the score may drop
+GENERATION_METRICS = ("disagreement", "kl")
+TASK_METRICS = ("accuracy", *GENERATION_METRICS)  # measured on the model; the tolerance is how much may be lost
 FROM_BELOW = {"cosine", "top1"}
 EVERY_OUTPUT = "*"
 DEFAULT_TOLERANCE = 0.01  # of tuning, and of a task's score
@@ -61,6 +62,10 @@ class Gate:
         return self.score is not None or self.metric in TASK_METRICS
 
     @property
+    def judges_generation(self) -> bool:
+        return self.score is None and self.metric in GENERATION_METRICS
+
+    @property
     def from_below(self) -> bool:
         """The tolerance is the least that the figure may be."""
         return self.metric in FROM_BELOW and not self.score
@@ -69,7 +74,9 @@ class Gate:
         names = [EVERY_OUTPUT, *outputs]
         for name in self.limits:
             if name not in names:
-                raise Error(f"the tolerance names {name!r}, which is no output.{suggest(name, names)}")
+                raise UnmatchedError(
+                    "tolerance", name, f"the tolerance names {name!r}, which is no output.{suggest(name, names)}"
+                )
 
     def limit(self, name: str) -> float | None:
         """On one output."""

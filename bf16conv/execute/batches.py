@@ -1,13 +1,15 @@
 """Fits stored batches to a model's inputs: names, types and shapes."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bf16conv.errors import Error, brief, suggest
-from bf16conv.execute.sources import UNNAMED, Data, read_batches
+from bf16conv.execute.prompts import as_prompt, completed, has_cache
+from bf16conv.execute.sources import UNNAMED, Data, from_torch, own_copy, read_batches
+from bf16conv.model.decoder import find_decoder
 from bf16conv.model.graph import Model, Value
 from bf16conv.model.shapes import declared_shape
 from bf16conv.model.types import numpy_type
@@ -19,23 +21,45 @@ class Batch:
     label: str
     feed: dict[str, Any]
     extras: dict[str, Any]  # such as labels
+    is_prompt: bool = False  # for a decoder, which is to fill its cache itself
 
 
 def required_inputs(model: Model) -> list[Value]:
     return [value for value in model.graph.inputs if not value.overridable]
 
 
-def batches(model: Model, data: Data) -> Iterator[Batch]:
-    empty = True
-    for label, stored in read_batches(data, [value.name for value in required_inputs(model)]):
+def batches(model: Model, data: Data, dims: Mapping[str, int] | None = None) -> Iterator[Batch]:
+    decoder = find_decoder(model)
+    names = [value.name for value in required_inputs(model) if not decoder or value.name not in decoder.derived]
+    return fitted_batches(model, read_batches(data, [value.name for value in required_inputs(model)], names), dims)
+
+
+def fitted_batches(
+    model: Model, labelled: Iterable[tuple[str, Mapping[str, Any]]], dims: Mapping[str, int] | None = None
+) -> Iterator[Batch]:
+    empty, decoder = True, find_decoder(model)
+    for label, stored in labelled:
         empty = False
-        yield from _split(model, fit(model, label, stored, samples=True))
+        if not decoder:
+            yield from _split(model, fit(model, label, stored, samples=True))
+            continue
+        stored = {decoder.tokens.name if name == UNNAMED else name: array for name, array in stored.items()}
+        for batch in _split(
+            model, fit(model, label, as_prompt(decoder, stored), samples=True, derived=decoder.derived)
+        ):
+            try:
+                feed = completed(decoder, batch.feed, dims)
+            except Error as error:
+                raise Error(f"{label}: {error}") from error
+            yield replace(batch, feed=feed, is_prompt=not has_cache(decoder, batch.feed))
     if empty:
         raise Error("the data holds no batch; an iterator may have been used up already")
 
 
-def fit(model: Model, label: str, stored: Mapping[str, Any], *, samples: bool = False) -> Batch:
-    """With `samples`, an input fixed at batch 1 may hold many."""
+def fit(
+    model: Model, label: str, stored: Mapping[str, Any], *, samples: bool = False, derived: Collection[str] = ()
+) -> Batch:
+    """With `samples`, an input fixed at batch 1 may hold many. The inputs in `derived` may be missing."""
     extras, feed, required = dict(stored), {}, required_inputs(model)
     if len(required) == 1 and required[0].name not in extras and UNNAMED in extras:
         extras[required[0].name] = extras.pop(UNNAMED)
@@ -45,12 +69,10 @@ def fit(model: Model, label: str, stored: Mapping[str, Any], *, samples: bool = 
                 feed[value.name] = _fitted(value, extras.pop(value.name), samples)
             except Error as error:
                 raise Error(f"{label}: the input {value.name!r} {error}") from error
-        elif not value.overridable and not (value.type or "").startswith("optional"):
+        elif not (value.overridable or value.name in derived or (value.type or "").startswith("optional")):
             hint = suggest(value.name, map(str, extras)) or f" It holds: {', '.join(map(str, stored)) or 'nothing'}."
             raise Error(f"{label}: the input {value.name!r}, {described(value)}, is missing.{hint}")
-    return Batch(
-        label, feed, {key: held.copy() if isinstance(held, np.ndarray) else held for key, held in extras.items()}
-    )
+    return Batch(label, feed, {key: own_copy(held) for key, held in extras.items()})
 
 
 def described(value: Value) -> str:
@@ -86,7 +108,7 @@ def _fitted(value: Value, given: Any, samples: bool) -> Any:
 
 def _converted(given: Any, dtype: np.dtype[Any] | None) -> Array:
     try:
-        array = np.asarray(given)
+        array = np.asarray(from_torch(given))
     except (ValueError, TypeError, RuntimeError) as error:
         raise Error(f"is no array: {brief(error)}") from error
     if dtype is None or array.dtype == dtype:

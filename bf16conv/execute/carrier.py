@@ -50,7 +50,7 @@ def to_carrier(value: Value, given: Any) -> Any:
 
 def from_carrier(value: Value, held: Any) -> Any:
     if held is None or not (format := element_format(value.type)):
-        return held
+        return held.copy() if isinstance(held, np.ndarray) and not held.flags.writeable else held  # a runner's own
     return [item.astype(format.dtype) for item in held] if isinstance(held, list) else held.astype(format.dtype)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -94,7 +95,8 @@ class Runner:
     def segments(self, graph: Graph, by_node: bool) -> list[Segment]:
         if (graph, by_node) not in self._schedules:
             budget = RESIDENT_BYTES if self._resident else _STREAMED_BYTES
-            self._schedules[graph, by_node] = schedule(graph, lambda n: not by_node and self._joins(n), budget)
+            running = graph if by_node else replace(graph, nodes=[n for n in graph.nodes if n not in self._steady])
+            self._schedules[graph, by_node] = schedule(running, lambda n: not by_node and self._joins(n), budget)
         return self._schedules[graph, by_node]
 
     def read(self, value: Value | None, state: State) -> Any:
@@ -103,18 +105,34 @@ class Runner:
     def constant(self, value: Value) -> Any:
         if value in self._stored:
             return self._stored[value]
-        try:
-            array = carrier.stored(value)
-        except (ValueError, IndexError, MemoryError) as error:
-            raise ExecutionError(f"tensor {value.name!r} cannot be built: {brief(error)}") from error
+        array = self._built(value)
         if self._resident or array.nbytes < 4096:
             self._stored[value] = array
+            array.flags.writeable = False
         return array
 
     def kernel(self, node: Node) -> Kernel:
         if node not in self._kernels:
             self._kernels[node] = self.engine.kernel(node, self._as_graph)
         return self._kernels[node]
+
+    @cached_property
+    def _steady(self) -> set[Node]:
+        """The nodes that only recast or rearrange a weight. Their results are kept, as the weights are."""
+        found: set[Node] = set()
+        for node in self.model.graph.walk() if self._resident else ():
+            value = node.inputs[0] if node.kind in {"Cast", "Transpose", "Identity"} else None
+            if value and value.is_real and (value.producer in found or (value.constant and value.constant.is_large)):
+                found.add(node)
+        return found
+
+    def _built(self, value: Value) -> Any:
+        if (node := value.producer) and node in self._steady and node.inputs[0]:
+            return carrier.finish(node, run_kernel(node, self.kernel(node), [self._built(node.inputs[0])]))[0]
+        try:
+            return carrier.stored(value)
+        except (ValueError, IndexError, MemoryError) as error:
+            raise ExecutionError(f"tensor {value.name!r} cannot be built: {brief(error)}") from error
 
     def _joins(self, node: Node) -> bool:
         same_opset = node.version == self.model.opsets[node.domain]

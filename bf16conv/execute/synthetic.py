@@ -2,87 +2,75 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bf16conv.errors import Error, ExecutionError, suggest
+from bf16conv.errors import ExecutionError
 from bf16conv.execute.batches import Batch, described, required_inputs
+from bf16conv.execute.prompts import QUEUED, as_prompt, completed
+from bf16conv.execute.sizes import MAX_ELEMENTS, Sizes, Sizing, sizes_to_try
 from bf16conv.model.casts import source
+from bf16conv.model.decoder import Decoder, find_decoder
 from bf16conv.model.graph import Model, Node, Value, present
 from bf16conv.model.ops import CASTS, MICROSOFT, MOVERS, RECURRENT, SPARSE_SEGMENT
-from bf16conv.model.shapes import declared_shape
+from bf16conv.model.shapes import axis_names, declared_shape
 from bf16conv.model.types import numpy_type
 from bf16conv.numerics import is_real
 
-MAX_ELEMENTS = 1 << 28
-Shapes = Mapping[str, Sequence[int]]
-
-# Sizes to try for the dynamic axes: the first axis, and the others.
-_GUESSES = ((2, 64), (1, 48), (1, 32), (1, 224), (1, 512), (2, 2), (1, 1))
+_PROMPT_TOKENS = 16
 
 
-def candidates(model: Model, shapes: Shapes) -> Iterator[Batch]:
-    """Batches to try in turn, since only running tells which sizes a model accepts."""
-    check_shapes(model, shapes)
-    inputs, readers = required_inputs(model), defaultdict(list)
+def candidates(model: Model, sizing: Sizing) -> Iterator[Batch]:
+    """Batches to try in turn. A random cache is unlike any real one, so for a decoder that is the last resort."""
+    readers = defaultdict(list)
     for node in model.graph.walk():
         for value in present(node.inputs):
             readers[value].append(node)
-    tried = []
-    for guess in _GUESSES:
-        named = _named_axes(inputs, shapes)
-        sizes = {value: _sized(value, shapes, named, *guess) for value in inputs}
-        if sizes in tried:
-            continue
-        tried.append(sizes)
-        if sum(map(math.prod, sizes.values())) > MAX_ELEMENTS:
-            if len(tried) > 1:
-                continue
+
+    def random_feed(sizes: Sizes) -> dict[str, Any]:
+        rng, inputs = np.random.default_rng(0), (value for value in required_inputs(model) if value.name in sizes)
+        return {value.name: _values(value, sizes[value.name], _uses(value, readers), rng) for value in inputs}
+
+    if decoder := find_decoder(model):
+        for sizes in _within_limit(sizes_to_try(model, sizing)):
+            prompt = as_prompt(decoder, random_feed(_prompt_sizes(model, decoder, sizing, sizes)))
+            extras = {QUEUED: prompt.pop(QUEUED)} if QUEUED in prompt else {}
+            cache = (zip(axis_names(slot.past.info), sizes[slot.past.name], strict=True) for slot in decoder.slots)
+            feed = completed(decoder, prompt, {name: size for axes in cache for name, size in axes})
+            yield Batch("synthetic", feed, extras, is_prompt=True)
+    for sizes in _within_limit(sizes_to_try(model, sizing)):
+        yield Batch("synthetic", random_feed(sizes), {})
+
+
+def _within_limit(all_sizes: Iterable[Sizes]) -> Iterator[Sizes]:
+    for number, sizes in enumerate(all_sizes):
+        if sum(map(math.prod, sizes.values())) <= MAX_ELEMENTS:
+            yield sizes
+        elif not number:
             raise ExecutionError(f"synthetic inputs would pass the limit of {MAX_ELEMENTS:,} elements")
-        rng = np.random.default_rng(0)
-        yield Batch("synthetic", {v.name: _values(v, sizes[v], _uses(v, readers), rng) for v in inputs}, {})
 
 
-def check_shapes(model: Model, shapes: Shapes) -> None:
-    inputs = {value.name: value for value in required_inputs(model)}
-    for name, dims in shapes.items():
-        if name not in inputs:
-            raise Error(f"--shape: {name!r} is no input.{suggest(name, inputs) or ' They are: ' + ', '.join(inputs)}")
-        shape = declared_shape(inputs[name].info)
-        differs = shape is not None and (
-            len(shape) != len(dims) or any(s not in (None, d) for s, d in zip(shape, dims, strict=True))
-        )
-        if differs or min(dims, default=0) < 0:
-            raise Error(f"--shape: {list(dims)} does not fit the input {name!r}, {described(inputs[name])}")
-    if sum(map(math.prod, shapes.values())) > MAX_ELEMENTS:
-        raise Error(f"--shape: synthetic inputs would pass the limit of {MAX_ELEMENTS:,} elements")
+def _prompt_sizes(model: Model, decoder: Decoder, sizing: Sizing, sizes: Sizes) -> Sizes:
+    """Where the user sizes the past, the prompt is that much longer, and the model fills the cache with it."""
+    shapes, dims = sizing.by_input(model), sizing.by_axis(model)
 
+    def asked(value: Value, axis: int) -> int | None:
+        is_given = value.name in shapes or any(name in dims for name in axis_names(value.info)[axis : axis + 1])
+        return sizes[value.name][axis] if is_given else None
 
-def _dims(value: Value) -> Sequence[Any]:
-    return value.info.type.tensor_type.shape.dim if value.info else ()
-
-
-def _named_axes(inputs: list[Value], shapes: Shapes) -> dict[str, int]:
-    """A size given for one input holds for the axes of the same name in the others."""
-    pairs = (pair for v in inputs for pair in zip(_dims(v), shapes.get(v.name, ()), strict=False))
-    return {dim.dim_param: size for dim, size in pairs if dim.dim_param}
-
-
-def _sized(value: Value, shapes: Shapes, named: dict[str, int], first: int, other: int) -> tuple[int, ...]:
-    if value.name in shapes:
-        return tuple(shapes[value.name])
-    shape = declared_shape(value.info)
-    if shape is None:
-        return (first, other)
-    sizes = []
-    for axis, (dim, size) in enumerate(zip(_dims(value), shape, strict=True)):
-        batch = "batch" in str(dim.dim_param).lower() or (axis == 0 and len(shape) > 1)
-        guess = first if batch else other
-        sizes.append(size if size is not None else named.setdefault(dim.dim_param, guess) if dim.dim_param else guess)
-    return tuple(sizes)
+    past = next(asked(slot.past, slot.axis or 0) for slot in decoder.slots if slot.grows)
+    rows, guessed, *rest = sizes[decoder.tokens.name]
+    if decoder.takes_one_token:
+        length = 1 + (past or 0)
+    else:
+        fixed = (declared_shape(decoder.tokens.info) or (None, None))[1]
+        length = fixed or (asked(decoder.tokens, 1) or min(guessed, _PROMPT_TOKENS)) + (past or 0)
+    prompt = {name: size for name, size in sizes.items() if name not in decoder.derived}
+    prompt[decoder.tokens.name] = (rows, length, *rest)
+    return prompt | ({decoder.mask.name: (rows, length)} if decoder.mask else {})
 
 
 @dataclass(frozen=True)
@@ -148,7 +136,9 @@ def _table_rows(use: _Use) -> int | None:
     node, axis = use.node, 0
     if node.kind == f"{MICROSOFT}EmbedLayerNormalization":
         table = node.input({0: 2, 1: 4, 8: 3}.get(use.index, len(node.inputs)))
-    elif use.index == 1 and (node.kind in {"Gather", "GatherElements"} or node.kind in SPARSE_SEGMENT):
+    elif use.index == 1 and (
+        node.op in {"Gather", "GatherElements", "GatherBlockQuantized"} or node.kind in SPARSE_SEGMENT
+    ):
         table, axis = node.inputs[0], node.get("axis", 0)
     else:
         return None

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import numpy as np
 from bf16conv.errors import ExecutionError, NoKernelError
 from bf16conv.execute.batches import Batch
 from bf16conv.execute.runner import Runner, Runs
-from bf16conv.execute.synthetic import Shapes, candidates
+from bf16conv.execute.sizes import Sizing
+from bf16conv.execute.synthetic import candidates
 from bf16conv.model.branches import deciders
 from bf16conv.model.constants import scalar
 from bf16conv.model.graph import Model
@@ -18,11 +20,11 @@ from bf16conv.model.ops import COMPARISONS
 _MOST_SETTINGS = 32
 
 
-def synthetic_batches(original: Runs, shapes: Shapes) -> list[Batch]:
+def synthetic_batches(original: Runs, sizing: Sizing) -> list[Batch]:
     """The first candidate that runs, and each other setting of its flags that enters a new body."""
     found: list[Batch] = []
     failure, ran = None, set[int]()
-    for candidate in candidates(original.model, shapes):
+    for candidate in candidates(original.model, sizing):
         variants = dict(enumerate(_variants(original.model, candidate)))
         for number in sorted(variants.keys() - ran):
             before = _bodies_entered(original)
@@ -48,8 +50,8 @@ def _bodies_entered(runner: Runs) -> int | None:
 
 
 def _variants(model: Model, batch: Batch) -> Iterator[Batch]:
-    """The batch itself first."""
-    branches = (node for node in model.graph.walk() if node.kind == "If")
+    """The batch itself first. A prompt needs no others: its steps take a merged decoder's two branches."""
+    branches = (node for node in model.graph.walk() if node.kind == "If" and not batch.is_prompt)
     names = dict.fromkeys(value.name for node in branches for value in deciders(model, node))
     choices = [[batch.feed[name], *_other_values(model, batch.feed[name])] for name in names]
     # The fewest changes first, so that every flag is tried alone before the limit.
@@ -59,7 +61,7 @@ def _variants(model: Model, batch: Batch) -> Iterator[Batch]:
         setting = "".join(
             f", {name} {value.item() if value.size == 1 else 'negated'}" for name, value in changed.items()
         )
-        yield Batch(batch.label + setting, batch.feed | changed, {})
+        yield replace(batch, label=batch.label + setting, feed=batch.feed | changed)
 
 
 def _other_values(model: Model, given: Any) -> list[Any]:

@@ -164,6 +164,7 @@ class Model:
     declared: Mapping[str, Signature]  # ops that ONNX does not define, by kind
     path: Path | None = None
     made_from: tuple[Path, ...] = ()  # the files of the model that it was converted from
+    metadata: Mapping[str, str] = field(default_factory=dict)  # to write over the source's
 
     @property
     def label(self) -> str:

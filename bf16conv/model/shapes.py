@@ -1,6 +1,6 @@
 """Shapes from ONNX's inference, run on a copy of the model that holds no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 import onnx
@@ -21,8 +21,18 @@ def declared_shape(info: onnx.ValueInfoProto | None) -> Shape | None:
     return tuple(dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else None for dim in dims)
 
 
-def infer_shapes(model: Model, *, typical: bool = False) -> dict[Value, Shape]:
-    """What follows from the inputs alone; other declared shapes may be stale. `typical` fixes the dynamic axes."""
+def axis_names(info: onnx.ValueInfoProto | None) -> list[str]:
+    """An axis with no name has an empty one."""
+    return [str(dim.dim_param) for dim in info.type.tensor_type.shape.dim] if info else []
+
+
+def infer_shapes(
+    model: Model, *, typical: bool = False, sizes: Mapping[str, Sequence[int]] | None = None
+) -> dict[Value, Shape]:
+    """What follows from the inputs alone; other declared shapes may be stale.
+
+    The dynamic axes stay unknown, unless `typical` or the inputs' `sizes` fix them.
+    """
     proto = to_proto(model, _store_if_small)
     for graph in _graphs(proto.graph):
         del graph.sparse_initializer[:]
@@ -37,7 +47,9 @@ def infer_shapes(model: Model, *, typical: bool = False) -> dict[Value, Shape]:
         for axis, dim in enumerate(info.type.tensor_type.shape.dim):
             if not dim.HasField("dim_value") or dim.dim_value < 0:
                 dim.ClearField("dim_value")
-                if typical:
+                if sizes and info.name in sizes:
+                    dim.dim_value = sizes[info.name][axis]
+                elif typical:
                     dim.dim_value = TYPICAL_AXIS if axis else 1
     # Shapes only refine estimates and declarations; types do not depend on them.
     with suppress(shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):

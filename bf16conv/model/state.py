@@ -13,11 +13,11 @@ def state_pairs(model: Model) -> Iterator[tuple[Value, Value]]:
     """Each such output with its input: of one type and shape, and named alike or else the only two of that shape."""
     inputs = [value for value in model.graph.inputs if value.is_real and not value.overridable]
     outputs = [value for value in model.graph.outputs if value.is_real and value.producer]
-    by_stem = {_stem(value.name): value for value in inputs}
+    by_stem = {stem(value.name): value for value in inputs}
     for output in outputs:
-        stem = _stem(output.name)
-        namesake = by_stem.get(stem) or by_stem.get(stem.removesuffix("n")) or by_stem.get(f"{stem.removesuffix('n')}0")
-        if stem and namesake and alike(output, namesake):
+        key = stem(output.name)
+        namesake = by_stem.get(key) or by_stem.get(key.removesuffix("n")) or by_stem.get(f"{key.removesuffix('n')}0")
+        if key and namesake and alike(output, namesake):
             yield output, namesake
         elif len(inputs) > 1 and len(outputs) > 1 and output is not outputs[0] and declared_shape(output.info):
             fitting = [value for value in inputs[1:] if alike(output, value)]
@@ -25,7 +25,8 @@ def state_pairs(model: Model) -> Iterator[tuple[Value, Value]]:
                 yield output, fitting[0]
 
 
-def _stem(name: str) -> str:
+def stem(name: str) -> str:
+    """The name without the words that only say before or after."""
     words = re.findall(r"[a-z]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
     return "".join(word for word in words if not re.fullmatch(_TIME, word))
 

@@ -31,6 +31,8 @@ def to_proto(model: Model, store: Store = store_inline) -> onnx.ModelProto:
     proto.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in model.opsets.items())
     needed = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed, 4)  # before IR 4, every initializer had to be an input
+    for key, text in model.metadata.items():
+        set_metadata(proto, key, text)
     write_graph(model.graph, proto.graph, store)
     return proto
 

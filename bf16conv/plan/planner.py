@@ -76,9 +76,11 @@ class Planner:
         refused = [c for v, c in self.classes.items() if v.node in forced and not c.switch and v.kind != "Constant"]
         if refused:
             notes.append(f"Warning: --force-bf16 cannot convert {len(refused)} node(s): {refused[0].reason}.")
-        sides = ((graph.inputs, self._inputs), (graph.outputs, self._outputs)) if self.options.choices.bf16_io else ()
-        if left := [v.name for values, done in sides for v in values if v.type == FLOAT and v not in done]:
-            notes.append(f"Despite --bf16-io, rounding would damage these, so they stay float32: {', '.join(left)}.")
+        sides = ((graph.inputs, self._inputs), (graph.outputs, self._outputs))
+        wide = (v.name for values, done in sides for v in values if v.type == FLOAT and v not in done)
+        if left := list(filter(self.options.narrows, wide)):
+            flag = "--bf16-io" if self.options.choices.bf16_io else "--narrow-io"
+            notes.append(f"Despite {flag}, rounding would damage these, so they stay float32: {', '.join(left)}.")
         defaults = sum(v.overridable and v.type == FLOAT and bool(v.weight and v.weight.is_large) for v in graph.inputs)
         if defaults:
             notes.append(

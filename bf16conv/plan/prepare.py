@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from functools import cache
 
-from bf16conv.errors import Error
+from bf16conv.errors import Error, UnmatchedError, suggest
 from bf16conv.model.graph import FLOAT, Model, Node, present
 from bf16conv.model.ops import RECURRENT
 from bf16conv.normalise.declarations import correct_shapes
@@ -22,6 +22,7 @@ from bf16conv.plan.legality import kernel_types
 from bf16conv.plan.opsets import choose_opset
 from bf16conv.plan.policy import Policy
 from bf16conv.rulebook.files import check_spelling
+from bf16conv.rulebook.rules import Globs
 
 _log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Prepared:
 def prepare(original: Model, options: Options) -> Prepared:
     """`original` stays as it is."""
     check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origins)})
+    _check_narrow_io(original, options)
     model, notes = _at_one_opset(original), list(options.target.warnings)
     if (wide := widened(model, [format for format in FORMATS.values() if format is not options.format])) is not model:
         _log.info("widen: the model's own 16-bit tensors are float32 now")
@@ -54,6 +56,14 @@ def prepare(original: Model, options: Options) -> Prepared:
     if model is not analysis.model:
         analysis = Analysis(model, options)
     return Prepared(original, analysis, tuple(notes))
+
+
+def _check_narrow_io(model: Model, options: Options) -> None:
+    names = [value.name for value in (*model.graph.inputs, *model.graph.outputs)]
+    for pattern in options.choices.narrow_io:
+        if not Globs(pattern).match(names):
+            text = f"--narrow-io {pattern!r} matches no input or output of {model.label}.{suggest(pattern, names)}"
+            raise UnmatchedError("narrow_io", pattern, text)
 
 
 def _at_one_opset(model: Model) -> Model:

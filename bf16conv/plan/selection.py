@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cached_property
 
-from bf16conv.errors import Error, printable, suggest
-from bf16conv.model.graph import Model, Node
+from bf16conv.errors import UnmatchedError, printable, suggest
+from bf16conv.model.casts import made_by, source
+from bf16conv.model.graph import Model, Node, Value, present
 from bf16conv.model.selectors import EXACT
+from bf16conv.model.shapes import Shape, infer_shapes
 from bf16conv.plan.idioms import Idioms
 from bf16conv.rulebook.choices import Selector
 from bf16conv.rulebook.rules import Globs, NodeInfo
@@ -38,7 +40,8 @@ class Selection:
         for pattern in (selector for selector in selectors if isinstance(selector, str)):
             if not (found := self.nodes([pattern])) and not self.was_folded(pattern):
                 hint = self.nearest(pattern)
-                raise Error(f"{flag} {pattern!r} matches no node, op or idiom in {self._model.label}.{hint}")
+                text = f"{flag} {pattern!r} matches no node, op or idiom in {self._model.label}.{hint}"
+                raise UnmatchedError(flag.lstrip("-").replace("-", "_"), pattern, text)
             if pattern in self._by_id and (others := len(found.difference(self._by_id[pattern]))):
                 warnings.append(
                     f"Warning: {flag} {pattern!r} is a node's id, and also selects {others} other node(s). "
@@ -58,7 +61,24 @@ class Selection:
 
     def info(self, node: Node) -> NodeInfo:
         attributes = {name: node.get(name) for name in node.attributes}
-        return NodeInfo(id=node.id, op=node.op, domain=node.domain, idioms=self._idioms.of(node), attributes=attributes)
+        inputs, outputs = (
+            tuple(self._shapes.get(v) if v else None for v in side) for side in (node.inputs, node.outputs)
+        )
+        weights = present(dict.fromkeys(map(_stored_behind, node.inputs)))
+        return NodeInfo(
+            id=node.id,
+            op=node.op,
+            domain=node.domain,
+            idioms=self._idioms.of(node),
+            attributes=attributes,
+            input_shapes=inputs,
+            output_shapes=outputs,
+            weight_elements=sum(value.weight.size for value in weights if value.weight),
+        )
+
+    @cached_property
+    def _shapes(self) -> dict[Value, Shape]:
+        return infer_shapes(self._model)
 
     def _matching(self, pattern: str, *indices: Index) -> list[Node]:
         if pattern.startswith(EXACT):
@@ -92,3 +112,10 @@ class Selection:
             for name in names(node):
                 index[name].append(node)
         return dict(index)
+
+
+def _stored_behind(value: Value | None) -> Value | None:
+    """A floating constant, also behind a Cast or a Transpose, as a tied weight is."""
+    moved = made_by(value, "Transpose")
+    origin = source(moved.inputs[0] if moved else value)
+    return origin if origin and origin.weight and origin.is_real else None

@@ -1,12 +1,13 @@
 """A report as strict JSON data. Every key is a promise; docs/json.md lists them."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
 from bf16conv.compare.layers import Layer
-from bf16conv.report.content import Content, ConversionSummary, TuningSummary
+from bf16conv.report.content import Content, ConversionSummary, FolderContent, TuningSummary
 
 FORMAT_VERSION = 1
 Json = dict[str, Any]
@@ -33,6 +34,7 @@ def as_json(content: Content) -> Json:
         "outputs": found.outputs,
         "task": found.task,
         "steps": found.steps,
+        "generation": found.generation,
         "never_ran": found.coverage.never_ran if found.coverage else 0,
         "first_non_finite": found.first_non_finite,
         "culprits": found.culprits,
@@ -41,6 +43,21 @@ def as_json(content: Content) -> Json:
         "tuning": content.tuning and _tuning(content.tuning),
     }
     return dict(strict(table))
+
+
+def folder_as_json(folder: FolderContent) -> Json:
+    return {
+        "format_version": FORMAT_VERSION,
+        "verdict": folder.verdict,
+        "original": folder.original,
+        "converted": folder.converted,
+        "models": [{"name": name} | as_json(content) for name, content in folder.models.items()],
+    }
+
+
+def as_text(table: Json) -> str:
+    """With the format's version first."""
+    return json.dumps(strict({"format_version": FORMAT_VERSION} | table), indent=1, allow_nan=False) + "\n"
 
 
 def _layer(layer: Layer, reason: str | None) -> Json:

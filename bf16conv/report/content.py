@@ -11,6 +11,7 @@ from bf16conv.compare.gate import Gate
 from bf16conv.plan.reason import Reason
 
 Verdict = Literal["pass", "warn", "fail", "unverified"]
+_BY_SEVERITY = ("pass", "warn", "unverified", "fail")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,3 +157,15 @@ class Content:
         """Why a node has its precision, if the report comes from a conversion."""
         found = self.conversion.reasons.get(node) if self.conversion else None
         return str(found) if found else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderContent:
+    original: str
+    converted: str
+    models: Mapping[str, Content]  # by name within the folder
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst."""
+        return max((content.verdict for content in self.models.values()), key=_BY_SEVERITY.index)

@@ -1,6 +1,5 @@
 """The accuracy report that Python programs get."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +8,7 @@ from bf16conv.compare.blame import Culprit
 from bf16conv.compare.layers import Layer
 from bf16conv.compare.metrics import OutputError
 from bf16conv.files import StrPath, write_text
-from bf16conv.report.as_json import as_json
+from bf16conv.report.as_json import as_json, as_text
 from bf16conv.report.content import Content, Verdict
 
 
@@ -51,8 +50,7 @@ class Report:
 
     def save_json(self, path: StrPath) -> None:
         check_arguments({"path": path})
-        text = json.dumps(self.to_dict(), indent=1, allow_nan=False)
-        write_text(path, f"{text}\n", self._content.verification.inputs)
+        write_text(path, as_text(self.to_dict()), self._content.verification.inputs)
 
     def save_html(self, path: StrPath) -> None:
         """One page that works offline."""
@@ -62,9 +60,9 @@ class Report:
         write_text(path, render(self._content), self._content.verification.inputs)
 
     def __str__(self) -> str:
-        from bf16conv.report.terminal import as_text
+        from bf16conv.report import terminal
 
-        return as_text(self._content)
+        return terminal.as_text(self._content)
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {', '.join(f'{o.name!r} rel_l2={o.rel_l2}' for o in self.outputs)}>"

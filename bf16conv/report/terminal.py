@@ -12,7 +12,7 @@ from rich.text import Text
 
 from bf16conv.errors import printable
 from bf16conv.report import wording
-from bf16conv.report.content import Content, ConversionSummary, TuningSummary
+from bf16conv.report.content import Content, ConversionSummary, FolderContent, TuningSummary
 from bf16conv.report.wording import number, percent
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
@@ -53,11 +53,37 @@ def as_text(report: Content) -> str:
     return buffer.getvalue()
 
 
-def print_report(console: Console, report: Content) -> None:
+def print_report(console: Console, report: Content | FolderContent) -> None:
+    if isinstance(report, FolderContent):
+        _folder(console, report)
+    else:
+        _model(console, report)
+
+
+def _folder(console: Console, folder: FolderContent) -> None:
+    """One line a model."""
+    width = max(len(printable(name)) for name in folder.models)
+    for name, report in folder.models.items():
+        line = f"{_headline(report.verdict):10} {printable(name):{width}}  {wording.model_line(report)}"
+        say(console, line, _COLOURS[report.verdict])
+    reports = list(folder.models.values())
+    if any(report.verification.synthetic for report in reports):
+        say(console, "The inputs were synthetic, which does not prove accuracy on real ones: give --data.", "dim")
+    for note in dict.fromkeys(note for report in reports if report.conversion for note in report.conversion.notes):
+        say(console, note, "yellow")
+    wrote = f"; wrote {folder.converted}" if any(report.conversion for report in reports) else ""
+    say(console, f"{_headline(folder.verdict)}: {len(reports)} model(s){wrote}", f"bold {_COLOURS[folder.verdict]}")
+
+
+def _headline(verdict: str) -> str:
+    return f"{verdict.upper()}{'ED' if verdict in {'pass', 'fail'} else ''}"
+
+
+def _model(console: Console, report: Content) -> None:
     verdict, conversion = report.verdict, report.conversion
     if conversion and conversion.unchanged:
         say(console, f"NOTHING WAS CONVERTED: {conversion.unchanged}", "bold yellow")
-    headline = f"{verdict.upper()}{'ED' if verdict in {'pass', 'fail'} else ''}"
+    headline = _headline(verdict)
     say(
         console,
         f"{headline} {wording.basis(report.verification)}" if report.comparison.outputs else headline,
@@ -73,6 +99,8 @@ def print_report(console: Console, report: Content) -> None:
         say(console, wording.task_line(task), "bold")
         for flip in task.flipped[:5]:
             say(console, f"  {wording.flip_line(flip)}")
+    if generation := report.comparison.generation:
+        say(console, wording.generation_line(generation), "bold")
     if steps := report.comparison.steps:
         shown = _spread(steps)
         print_table(console, ["step", *(str(s.step) for s in shown)], [["rel L2", *(percent(s.rel_l2) for s in shown)]])
@@ -94,7 +122,7 @@ def _spread(items: Sequence[Item]) -> Sequence[Item]:
 def _outputs(console: Console, report: Content) -> None:
     outputs = list(report.comparison.outputs)
     if len(outputs) > 2 * _ROWS:
-        outputs = sorted(outputs, key=lambda output: -(output.rel_l2 or 0))[:_ROWS]
+        outputs[1:] = sorted(outputs[1:], key=lambda output: -(output.rel_l2 or 0))[: _ROWS - 1]
     shown = wording.output_columns(outputs)
     say(console)
     print_table(console, list(shown), zip(*shown.values(), strict=True))

@@ -8,10 +8,11 @@ from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from bf16conv.compare.blame import Culprit
 from bf16conv.compare.findings import has_hidden_loss
+from bf16conv.compare.generation import Generation
 from bf16conv.compare.metrics import OutputError
 from bf16conv.compare.task import Flip, TaskScore
 from bf16conv.plan.reason import Reason
-from bf16conv.report.content import ConversionSummary, Kept, Moved, TuningSummary, Verification
+from bf16conv.report.content import Content, ConversionSummary, Kept, Moved, TuningSummary, Verification
 
 
 def percent(value: float | None) -> str:
@@ -100,6 +101,14 @@ def task_line(task: TaskScore) -> str:
     return f"{task.name}: {scores}; {task.flips:,} of {task.samples:,} samples flipped"
 
 
+def generation_line(generation: Generation) -> str:
+    text = f"{generation.agreeing:,} of {generation.tokens:,} next tokens agree; KL divergence {number(generation.kl)}"
+    if generation.first_difference is None:
+        return f"{text}; free running gives the same tokens"
+    place = f"token {generation.first_difference}, in {generation.first_difference_in}"
+    return f"{text}; free running first differs at {place}"
+
+
 def flip_line(flip: Flip) -> str:
     return f"{flip.batch} {list(flip.index)}: {flip.original} became {flip.converted}; the label is {flip.label}"
 
@@ -143,6 +152,20 @@ def runtime_lines(conversion: ConversionSummary) -> list[str]:
             )
             lines.append(f"Not on {runtime.name}, which has no {runtime.stopped_by}{advice}")
     return lines
+
+
+def model_line(report: Content) -> str:
+    """One of a folder's models."""
+    parts, conversion, found = [], report.conversion, report.comparison
+    if errors := [output for output in found.outputs if output.rel_l2 is not None]:
+        parts.append(f"{errors[0].name} {percent(errors[0].rel_l2)} off")
+    if found.generation:
+        parts.append(f"{found.generation.agreeing} of {found.generation.tokens} tokens agree")
+    if conversion and conversion.sizes:
+        parts.append(f"{size(conversion.sizes.before)} -> {size(conversion.sizes.after)}")
+    if conversion and conversion.share is not None:
+        parts.append(f"{percent(conversion.share)} {conversion.dtype}")
+    return "; ".join(filter(None, [", ".join(parts), *report.findings[:1]]))
 
 
 def tuning_lines(tuning: TuningSummary) -> list[str]:

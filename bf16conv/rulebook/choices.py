@@ -39,6 +39,7 @@ class Choices:
         TEXTS, (), "Convert these, even against a hazard.", metavar="GLOB", alias="force_narrow"
     )
     bf16_io: bool = _choice(FLAG, False, "Make the model's inputs and outputs 16-bit too.", alias="narrow_all_io")
+    narrow_io: tuple[str, ...] = _choice(TEXTS, (), "Make only these inputs and outputs 16-bit.", metavar="GLOB")
     expand_rnn: bool = _choice(FLAG, False, "Turn LSTM, GRU and RNN into 16-bit MatMuls in a Scan.")
     no_fold: bool = _choice(FLAG, False, "Fold no constants into weights, and round each weight to nearest.")
 

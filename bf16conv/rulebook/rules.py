@@ -37,6 +37,10 @@ class NodeInfo:
     domain: str
     idioms: tuple[str, ...]
     attributes: Mapping[str, Any]
+    # None stands for a dynamic axis, and for a shape that is unknown or an operand that is absent.
+    input_shapes: tuple[tuple[int | None, ...] | None, ...] = ()
+    output_shapes: tuple[tuple[int | None, ...] | None, ...] = ()
+    weight_elements: int = 0  # in the floating constants that it reads
 
 
 Predicate = Callable[[NodeInfo], bool]

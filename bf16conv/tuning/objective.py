@@ -44,7 +44,7 @@ class Objective:
 
     @property
     def metric(self) -> str:
-        return "loss of score" if self.gate.judges_a_task else self.gate.metric
+        return "loss of score" if self.gate.judges_a_task and not self.gate.judges_generation else self.gate.metric
 
     @property
     def tolerance(self) -> float | None:

@@ -82,13 +82,18 @@ def _peaks(runner: Runner, batches: Iterable[Batch], stepping: Stepping) -> dict
 
     for batch in batches:
         feed: Feed = batch.feed
-        for _ in range(stepping.steps):
+        for step in stepping.steps(batch):
             state = runner.start(feed, by_node=True)
             see(state.values, state.values.values())
-            for event in runner.events(state):
-                see(event.node.outputs, event.outputs)
+            try:
+                for event in runner.events(state):
+                    see(event.node.outputs, event.outputs)
+            except ExecutionError:
+                if step.is_optional:
+                    break
+                raise
             outputs = runner.finish(state)
-            feed = stepping.next_feed(feed, outputs, outputs)
+            feed = stepping.next_feed(batch, step, feed, outputs, outputs)
     return peaks
 
 

@@ -1,0 +1,1 @@
+"""Export folders: several models, with the configuration and tokenizer files that belong to them."""
