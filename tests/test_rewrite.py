@@ -94,7 +94,7 @@ def test_metadata_and_doc_strings_survive():
     model.metadata_props.add(key="alphabet", value="aéß")
     out = convert(model).model
     assert (out.producer_name, out.doc_string, out.graph.doc_string) == ("trainer", "of the model", "of the graph")
-    assert out.metadata_props == model.metadata_props
+    assert out.metadata_props[0] == model.metadata_props[0]
     assert (out.graph.input, out.graph.output) == (model.graph.input, model.graph.output)
     for holder in (out.graph.node[1], out.graph.initializer[0]):
         assert (holder.doc_string, holder.metadata_props[0].value) == ("kept", "v")

@@ -359,3 +359,10 @@ def test_the_noise_of_a_sound_model_is_no_finding(shape, activation):
         act = ACTIVATIONS[activation]
         report = compared([F(act(x)) for x in exact], [rounded(act(x)) for x in noisy], engine="numpy")
         assert report.outputs[0].rel_l2 > 0.02 or report.findings == [], seed
+
+
+def test_a_value_that_is_small_by_luck_raises_no_alarm_by_being_repeated():
+    row = randn(1, 32)
+    row[0, 5] = 0.004
+    batch, noisy = np.tile(row, (4, 1)), np.tile(row + randn(1, 32, seed=1, scale=0.001) + 0.002, (4, 1))
+    assert compared([batch] * 20, [noisy] * 20).verdict == "pass"

@@ -52,13 +52,13 @@ class Sizing:
     def by_input(self, model: Model) -> Sizes:
         names = [value.name for value in required_inputs(model)]
         matched = {name: dims for glob, dims in self.shapes.items() for name in names if Globs(glob).match([name])}
-        return {name: tuple(self.shapes.get(name, dims)) for name, dims in matched.items()}
+        return {name: tuple(map(int, self.shapes.get(name, dims))) for name, dims in matched.items()}
 
     def by_axis(self, model: Model) -> dict[str, int]:
         """A size given for one input holds for the axes of the same name in the others."""
         given = self.by_input(model)
         pairs = (zip(axis_names(v.info), given.get(v.name, ()), strict=False) for v in required_inputs(model))
-        return {name: size for sized in pairs for name, size in sized if name} | dict(self.dims)
+        return {name: size for sized in pairs for name, size in sized if name} | {name: int(size) for name, size in self.dims.items()}
 
 
 def sizes_to_try(model: Model, sizing: Sizing) -> Iterator[Sizes]:

@@ -33,6 +33,13 @@ class Pair:
         self._whole = _cleaned(self._reference, self._other) if reference.size <= SAMPLE else None
         self._samples: dict[int, tuple[Array, Array]] = {}
 
+    def without_repeats(self) -> "Pair":
+        """Its first sample, if all are the same."""
+        sides = (self._reference, self._other)
+        if len(self.shape) < 2 or len(self._reference) < 2 or not all((a[1] == a[0]).all() for a in sides):
+            return self
+        return Pair(sides[0][:1], sides[1][:1], self.label) if all((a == a[0]).all() for a in sides) else self
+
     def along(self, axis: int) -> tuple[Array, Array]:
         """The reference and its error in float64, whole along `axis` and thinned out along the others if large."""
         if self._whole:

@@ -68,8 +68,15 @@ class Columns:
         self._classes = classes
         self._open: dict[tuple[int, int], _Slices] = {}  # by rank and axis
         self._closed: dict[bool, Part | None] = {False: None, True: None}  # by whether they are probabilities
+        self._seen: set[tuple[float, float]] = set()
 
     def add(self, pair: Pair) -> None:
+        # A repeat, such as a start token's cache, is no more evidence that a value is small by nature.
+        pair = pair.without_repeats()
+        values, error = pair.along(-1)
+        if (fingerprint := (float(values.sum()), float(np.vdot(values, error)))) in self._seen and fingerprint[1]:
+            return
+        self._seen.add(fingerprint)
         for axis, size in enumerate(pair.shape):
             key = (len(pair.shape), axis)
             if size == 1 or 1 < axis < len(pair.shape) - 1:  # rows of an image
