@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from bf16conv import __version__
@@ -15,17 +15,18 @@ from bf16conv.model.graph import FLOAT, Model, present
 from bf16conv.model.ops import HEAVY
 from bf16conv.model.save import save
 from bf16conv.model.shapes import infer_shapes
-from bf16conv.model.work import estimated_multiply_adds
+from bf16conv.model.work import estimated_multiply_adds, uncounted_ops
 from bf16conv.options import Options
 from bf16conv.plan.plan import Decision, Plan
 from bf16conv.plan.planner import Planner
 from bf16conv.plan.prepare import Prepared, prepare
 from bf16conv.plan.reason import Reason
-from bf16conv.plan.runtimes import what_stops
+from bf16conv.plan.runtimes import can_reshape, what_stops
 from bf16conv.plan.shortfall import blocked, why_unchanged
 from bf16conv.report.content import ConversionSummary, Kept, Range, RuntimeFit, Sizes
 from bf16conv.rewrite import postcondition
 from bf16conv.rewrite.casts import rewrite
+from bf16conv.rewrite.fences import fence_norms
 from bf16conv.rulebook.targets import RUNTIMES, load_target
 
 _log = logging.getLogger(__name__)
@@ -60,6 +61,8 @@ class Converted:
                 for node, ruling in planner.rulings.items():
                     _log.debug("%s (%s): %s, %s", node.id, node.op, *ruling)
             model = rewrite(prepared.analysis.model, planner.assignment)
+            norms = prepared.analysis.idioms.norms(prepared.analysis.model.graph.walk())
+            fence_norms(model, norms, options.format, partial(can_reshape, options.target, model.opset))
             postcondition.check(model)
             _log.info(
                 "rewrite: %d values are %s, and every type checks", len(planner.assignment.values), options.format
@@ -125,6 +128,7 @@ class Converted:
             opset_before=self.prepared.original.opset,
             opset_after=self.model.opset,
             share=share,
+            uncounted=uncounted_ops(self.model),
             weight_share=self._weight_share(),
             casts_added=_casts(self.model) - _casts(self.prepared.analysis.model),
             float32=tuple(Kept(node=node.id, op=node.op, reason=rulings[node].reason) for node in kept),
@@ -135,6 +139,7 @@ class Converted:
             or ((f"nothing was converted: {unchanged}",) if unchanged else ()),
             ranges=self.ranges,
             sizes=sizes,
+            flags=self.options.flags,
             reasons=FrozenDict({node.id: ruling.reason for node, ruling in rulings.items()}),
         )
 
@@ -147,11 +152,15 @@ class Converted:
         return narrow / total if (total := narrow + stored[FLOAT]) else None
 
     def _runtimes(self) -> Iterator[RuntimeFit]:
-        target = self.options.target
+        target, format = self.options.target, self.options.format
+        is_narrow = any(value.format is format for value in self.model.values())
         for runtime in [target] if target.kernels is not None else map(load_target, RUNTIMES):
-            stop = what_stops(self.model, self.prepared.original.opset, runtime, self.options.format)
+            stop = what_stops(self.model, self.prepared.original.opset, runtime, format)
             yield RuntimeFit(
-                name=runtime.name, stopped_by=stop.what if stop else None, target_helps=bool(stop and stop.target_helps)
+                name=runtime.name,
+                stopped_by=stop.what if stop else None,
+                target_helps=bool(stop and stop.target_helps),
+                compute_capability=runtime.compute_capability.get(format.name) if is_narrow else None,
             )
 
 

@@ -14,6 +14,7 @@ from bf16conv.errors import Error, ExecutionError, NoKernelError
 from bf16conv.execute.native import OpenVinoRunner, OrtRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runs
 from bf16conv.files import check_writable, write_text
+from bf16conv.loading import with_loads
 from bf16conv.model.graph import Model
 from bf16conv.model.load import load
 from bf16conv.model.save import data_path
@@ -89,12 +90,14 @@ def convert_model(model: Model, options: Options, check: Check, to: Destinations
     if tuned:
         if to.rules:
             tuned.save_rules(to.rules)
-        return tuned.content(written=to.model, sizes=sizes)
-    if job.verifies:
+        content = tuned.content(written=to.model, sizes=sizes)
+    elif job.verifies:
         checked = _verify_written(model, load(to.model, options.user.ops), check)
+        content = Content(checked, converted.summary(sizes=sizes))
     else:
         checked = unverified(model.label, str(to.model), check.gate, "--no-verify was given")
-    return Content(checked, converted.summary(sizes=sizes))
+        return Content(checked, converted.summary(sizes=sizes))
+    return with_loads(content, model.path, to.model)
 
 
 def _verify_written(original: Model, written: Model, check: Check) -> Verification:

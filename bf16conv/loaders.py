@@ -2,7 +2,7 @@
 
     python loaders.py RUNTIME FILE < SAMPLE.json
 
-It then prints the outcome as its last line. It imports nothing of bf16conv, and so starts quickly.
+It then prints the outcome on a line of its own. It imports nothing of bf16conv, and so starts quickly.
 """
 
 import json
@@ -25,6 +25,15 @@ class Unavailable(Exception):
 
 
 Samples = Mapping[str, Sample]
+OUTCOME = "outcome: "
+
+
+def samples_of(feed: Mapping[str, Any]) -> Samples:
+    return {
+        name: Sample(shape=list(held.shape), values=held.ravel()[:8].tolist() if held.dtype.kind in "iub" else [])
+        for name, held in feed.items()
+        if hasattr(held, "dtype")
+    }
 
 
 def import_onnxruntime() -> Any:
@@ -56,10 +65,15 @@ def _onnxruntime(provider: str, path: str, samples: Samples) -> str:
 def _openvino(path: str, samples: Samples) -> str:
     openvino = import_openvino()
     core = openvino.Core()
-    network = core.read_model(path)
-    read = {name for port in network.inputs for name in port.names}
-    network.reshape({name: sample["shape"] for name, sample in samples.items() if name in read})
-    core.compile_model(network, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    network, settings = core.read_model(path), {"INFERENCE_PRECISION_HINT": "f32"}
+    try:
+        core.compile_model(network, "CPU", settings)
+    except RuntimeError as error:  # some graphs compile only for given sizes
+        if not samples and network.is_dynamic():
+            raise Unavailable from error
+        read = {name for port in network.inputs for name in port.names}
+        network.reshape({name: sample["shape"] for name, sample in samples.items() if name in read})
+        core.compile_model(network, "CPU", settings)
     return f"OpenVINO {openvino.__version__.partition('-')[0]}"
 
 
@@ -113,7 +127,7 @@ def _main(runtime: str, path: str) -> None:
         pass
     except Exception as error:  # the runtimes' exceptions share no base class
         outcome["refusal"] = str(error) or type(error).__name__
-    print(f"\n{json.dumps(outcome)}")
+    print(f"\n{OUTCOME}{json.dumps(outcome)}")
 
 
 if __name__ == "__main__":

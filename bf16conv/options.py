@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bf16conv.errors import Error, suggest
+from bf16conv.flags import Flag, as_flags
 from bf16conv.numerics import FORMATS, Format
 from bf16conv.rulebook.choices import SPECS, Choices
 from bf16conv.rulebook.files import read_rules
@@ -21,6 +22,7 @@ class Options:
     user: RuleFile
     target: Target
     format: Format
+    flags: tuple[Flag, ...] = ()  # that ask for the same
 
     @property
     def stores_weights(self) -> bool:
@@ -62,7 +64,9 @@ def resolve_options(arguments: Mapping[str, Any]) -> Options:
             hint = suggest(str(chosen[name]), spec.values) or f" Use one of {', '.join(spec.values)}."
             raise Error(f"unknown {name} {chosen[name]!r}.{hint}")
     choices = Choices(**chosen)
-    return Options(choices, user, load_target(choices.target), FORMATS[choices.dtype])
+    aliases = filter(None, (spec.alias for spec in SPECS.values()))
+    flags = as_flags(arguments, ("rules", *SPECS, *aliases))
+    return Options(choices, user, load_target(choices.target), FORMATS[choices.dtype], flags)
 
 
 def _listed(given: Any) -> Any:

@@ -24,6 +24,7 @@ from bf16conv.execute.sizes import Sizing
 from bf16conv.execute.sources import Data, data_files, from_function
 from bf16conv.execute.stepping import ONCE, Carry, Stepping
 from bf16conv.execute.trials import synthetic_batches
+from bf16conv.flags import Flag, as_flags
 from bf16conv.model.decoder import find_decoder
 from bf16conv.model.graph import Model
 from bf16conv.model.state import state_pairs
@@ -34,6 +35,10 @@ from bf16conv.rulebook.rules import Globs
 
 _log = logging.getLogger(__name__)
 DEFAULT_STEPS = 100
+_REPEATED = (
+    *("data", "shapes", "dims", "tolerance", "metric", "labels", "outputs"),
+    *("carry", "steps", "generate", "atol", "rtol", "engine"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +57,7 @@ class Check:
     kernels: UserKernels | None = None
     layers: bool = False
     code: tuple[Path, ...] = ()  # the user's files that were run
+    flags: tuple[Flag, ...] = ()  # that ask for the same
 
     @classmethod
     def of(cls, given: Mapping[str, Any], *, tunes: bool = False) -> "Check":
@@ -87,6 +93,7 @@ class Check:
             engine=given.get("engine"),
             kernels=given.get("kernels"),
             layers=bool(given.get("layers")),
+            flags=as_flags(given, _REPEATED),
             code=tuple(path for path in (scorer, loader) if path),
         )
 
@@ -201,6 +208,7 @@ def judge(
         engine=check.engine if check.engine == "openvino" else check.emulator.name,
         dtype=(FLOAT16 if FLOAT16 in formats and BFLOAT16 not in formats else BFLOAT16).name,
         gate=check.gate,
+        flags=check.flags,
         synthetic=check.data is None,
         comparison=found,
         failures=tuple(finding.text for finding in listed if finding.fails),

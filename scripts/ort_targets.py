@@ -26,7 +26,7 @@ PROVIDERS: dict[str, dict[str, Any]] = {
         "widens": ["float16"],
         "note": "ort-cpu computes in float32: this halves the file, and is no faster and no smaller in memory.",
     },
-    "CUDAExecutionProvider": {"name": "ort-cuda", "fallback": "ort-cpu"},
+    "CUDAExecutionProvider": {"name": "ort-cuda", "fallback": "ort-cpu", "compute_capability": {"bfloat16": 8.0}},
 }
 
 

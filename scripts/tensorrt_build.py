@@ -12,39 +12,32 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
-import tensorrt_rtx_bindings as trt
+from probes import in_isolation
 
 import bf16conv
+from bf16conv.loaders import build_tensorrt, samples_of
+
+OLDEST_GPU = {"bfloat16": "SM80", "float16": "SM75"}
 
 
-def refusal(model: Path, batch: Path) -> str:
-    logger = trt.Logger(trt.Logger.ERROR)
-    builder = trt.Builder(logger)
-    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
-    parser = trt.OnnxParser(network, logger)
-    if not parser.parse_from_file(str(model)):
-        return f"not parsed: {parser.get_error(0).desc()[:150]}"
-    config, profile, feed = builder.create_builder_config(), builder.create_optimization_profile(), np.load(batch)
-    config.num_compute_capabilities = 1
-    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
-    for tensor in map(network.get_input, range(network.num_inputs)):
-        given = feed[tensor.name]
-        if tensor.is_shape_tensor:
-            profile.set_shape_input(tensor.name, *[given.ravel().tolist()] * 3)
-        else:
-            profile.set_shape(tensor.name, *[given.shape] * 3)
-    config.add_optimization_profile(profile)
-    return "" if builder.build_serialized_network(network, config) else "not built"
+def refusal(model: str, batch: Path, gpu: str) -> str:
+    try:
+        build_tensorrt(model, samples_of(np.load(batch)), gpu)
+    except RuntimeError as error:
+        return f"is refused: {str(error)[:150]}"
+    return "builds"
 
 
 def main(paths: list[Path]) -> int:
     failures = 0
     for model, batch in zip(paths[::2], paths[1::2], strict=True):
-        with TemporaryDirectory() as folder:
-            bf16conv.convert(model, target="tensorrt").save(converted := Path(folder, "model.onnx"))
-            before, after = refusal(model, batch), refusal(converted, batch)
-        print(f"{model}: float32 {before or 'builds'}; bfloat16 {after or 'builds'}", flush=True)
-        failures += bool(after and not before)
+        for dtype, gpu in OLDEST_GPU.items():
+            with TemporaryDirectory() as folder:
+                bf16conv.convert(model, dtype=dtype, target="tensorrt").save(converted := Path(folder, "model.onnx"))
+                after = in_isolation(refusal, str(converted), batch, gpu)
+            before = None if after == "builds" else in_isolation(refusal, str(model), batch, gpu)
+            print(f"{model}: {dtype} for {gpu} {after}" + f"; the original {before}" * bool(before), flush=True)
+            failures += before == "builds"
     return int(failures > 0)
 
 

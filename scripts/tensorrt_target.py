@@ -11,6 +11,7 @@ import math
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import onnx
 import tensorrt_rtx_bindings as trt
@@ -21,16 +22,34 @@ from bf16conv.loaders import Sample, Unavailable, build_tensorrt
 
 MAX_OPSET = 24
 CAPABILITIES = {"bfloat16": ["SM89"], "float16": ["SM75", "SM89"]}
+# TensorRT has these, and TensorRT-RTX does not build them with no GPU. Its manual lists them in float32.
+UNTRIED = (
+    "BitwiseAnd",
+    "BitwiseNot",
+    "BitwiseOr",
+    "BitwiseXor",
+    "DeformConv",
+    "NonMaxSuppression",
+    "NonZero",
+    "RoiAlign",
+)
 TRIED_PER_OP, KEPT_PER_OP = 12, 4
 _BODY = "b (int64 i, bool c, float[1, 4, 8] s) => (bool d, float[1, 4, 8] t) { d = Identity (c)  t = Neg (s) }"
 _BRANCH = "b{0} () => (float[1, 4, 8] r{0}) {{ r{0} = {1} (x) }}"
 _PLAIN = {getattr(onnx.TensorProto, name) for name in ("FLOAT", "BOOL", "INT8", "UINT8", "INT32", "INT64")}
 _ATTENTION = "(float[1, 2, 64, 64] q, float[1, 2, 64, 64] k) => (float[] y) { y = Attention (q, k, k) }"
+_EQUAL = "(float[4, 8] x, float[4, 8] z) => (bool[4, 8] y) { y = Equal (x, z) }"
+_THREE = "n = Constant <value = int64 {3}> ()"
+_SCALE = "s = Constant <value_float = 0.1> ()  z = Constant <value = int8 {0}> ()"
 MORE = (  # where ONNX has no test case that TensorRT takes
     f"y = If (flag) <then_branch = {_BRANCH.format(1, 'Neg')}, else_branch = {_BRANCH.format(2, 'Abs')}>",
-    f"n = Constant <value = int64 {{3}}> ()  y = Loop (n, flag, x) <body = {_BODY}>",
+    f"{_THREE}  go = Constant <value = bool {{1}}> ()  y = Loop (n, go, x) <body = {_BODY}>",
     "y = Scan (x) <num_scan_inputs = 1, body = b (float[4, 8] s) => (float[4, 8] t) { t = Neg (s) }>",
     "y = GlobalLpPool (image)",
+    'y = Einsum <equation = "bij,bkj->bik"> (x, x)',
+    "y = CastLike (x, image)",
+    "y = Trilu (x)",
+    "axis = Constant <value = int64 {1}> ()  y = CumSum (x, axis)",
     "g = Constant <value_floats = [1.0, 2.0, 1.0, 2.0, 1.0, 2.0, 1.0, 2.0]> ()  y = LayerNormalization (x, g, g)",
     "y = RandomNormal <shape = [1, 4, 8]> ()",
     "y = RandomUniform <shape = [1, 4, 8]> ()",
@@ -39,7 +58,48 @@ MORE = (  # where ONNX has no test case that TensorRT takes
     "y = ImageScaler <bias = [1.0, 2.0], scale = 2.0> (image)",
     "y = ParametricSoftplus <alpha = 1.0, beta = 1.0> (x)",
     "y = ScaledTanh <alpha = 1.0, beta = 1.0> (x)",
+    f"{_SCALE} q = QuantizeLinear (x, s, z)  y = DequantizeLinear (q, s, z)",
 )
+_GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+_PLACES = "(float[4, 8] x, int64[4, {}] at) => (float[] y)"
+_REDUCTIONS = {"attribute": "reduction", "values": ["add", "mul", "max", "min"]}
+# Uses of listed ops that fail in any type, each with a model that shows it. Those that build are left out.
+SUSPECTS: list[tuple[dict[str, Any], str]] = [
+    *(
+        (
+            {"what": f"{name} tensors", "types": [name]},
+            f"({name}[4] x) => ({name}[4] y) {{ y = Identity (x) }}",
+        )
+        for name in ("int16", "uint16", "uint32", "uint64", "string")
+    ),
+    (
+        {"what": "ScatterElements with a reduction", "op": ["ScatterElements"], **_REDUCTIONS},
+        _PLACES.format(8) + ' { y = ScatterElements <reduction = "add"> (x, at, x) }',
+    ),
+    (
+        {"what": "ScatterND with a reduction", "op": ["ScatterND"], **_REDUCTIONS},
+        _PLACES.format(1) + ' { y = ScatterND <reduction = "add"> (x, at, x) }',
+    ),
+    *(
+        (
+            {"what": f"{op} whose axes depend on the data", "op": [op], "computed_input": 1},
+            f"(float[1, 8] x, int64[1] axes) => (float[] y) {{ y = {op} (x, axes) }}",
+        )
+        for op in ("ReduceSum", "Squeeze", "Unsqueeze")
+    ),
+    *(
+        (
+            {"what": f"16-bit {op} with sequence lengths", "op": [op], "types": [*CAPABILITIES], "input": 4},
+            f"(float16[3, 1, 4] x, float16[1, {4 * gates}, 4] w, int32[1] lengths) => (float16[] y) "
+            f'{{ y = {op} <hidden_size = 4> (x, w, w, "", lengths) }}',
+        )
+        for op, gates in _GATES.items()
+    ),
+    (
+        {"what": "LayerNormalization that gives its statistics", "op": ["LayerNormalization"], "output": 1},
+        "(float[4, 8] x, float[8] g) => (float[] y, float[] mean) { y, mean = LayerNormalization (x, g, g) }",
+    ),
+]
 
 
 def probe(node: str) -> onnx.ModelProto:
@@ -82,22 +142,37 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
     return ([*wide, *alike], True) if len(alike) > len(mixed) else ([*wide, *mixed], False)
 
 
+def is_refused(text: str) -> bool:
+    return bool(refusal(from_text(text, 17)))
+
+
 def main(folder: Path) -> None:
     logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
     parser = trt.OnnxParser(trt.Builder(logger).create_network(), logger)
-    models = [from_text(_ATTENTION, 23), *map(probe, MORE), *backend_models(weights_too=True), *backend_models()]
+    models = [
+        from_text(_ATTENTION, 23),
+        from_text(_EQUAL, 17),
+        *map(probe, MORE),
+        *backend_models(weights_too=True),
+        *backend_models(),
+    ]
+    models = [m for m in models if not (m.graph.node[0].op_type in _GATES and any(m.graph.node[0].input[4:5]))]
     probes = by_kind(m for m in models if all(i.type.tensor_type.elem_type in _PLAIN for i in m.graph.input))
+    probes["QuantizeLinear"] = probes["DequantizeLinear"] = [probe(MORE[-1])]  # it takes them only as a pair
     found = {
         kind: in_isolation(support, kind, models) or ([], False)
         for kind, models in probes.items()
         if parser.supports_operator(kind)
     }
     kernels: Kernels = {kind: [{"types": {"*": types}}] for kind, (types, _) in found.items() if types}
+    kernels |= {kind: [{"types": {"*": ["float"]}}] for kind in UNTRIED if kind not in kernels}
     header = {
         "name": "tensorrt",
         "source": f"one-node models built by TensorRT-RTX {trt.__version__}",
         "max_opset": MAX_OPSET,
         "one_type": [kind for kind, (_, needs_one) in found.items() if needs_one],
+        "compute_capability": {"bfloat16": 8.0},
+        "refuses": [entry for entry, text in SUSPECTS if in_isolation(is_refused, text) is not False],
     }
     write_table(folder, header, kernels)
 

@@ -122,7 +122,8 @@ def test_attention_ops_convert_and_run_on_onnxruntime(body):
 
 
 def test_declared_signatures_agree_with_onnxruntimes_schemas():
-    schemas = {(schema.domain, schema.name): schema for schema in get_all_operator_schema()}
+    newest_first = sorted(get_all_operator_schema(), key=lambda schema: -schema.since_version)
+    schemas = {(schema.domain, schema.name): schema for schema in newest_first}  # ours are each op's first
     declared = [op for op in built_in("ops").ops if op.domain != TF]
     assert declared
     for op in declared:

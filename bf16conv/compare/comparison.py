@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sized
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ from bf16conv.execute.batches import Batch
 from bf16conv.execute.decoding import Decoding
 from bf16conv.execute.runner import Feed, Runner, Runs
 from bf16conv.execute.stepping import ONCE, Outputs, Step, Stepping
+from bf16conv.frozen import FrozenDict
+from bf16conv.loaders import Samples, samples_of
 from bf16conv.numerics import FLOAT16
 
 _BLAMED_BATCHES = 2
@@ -43,6 +45,7 @@ class Comparison:
     layers: tuple[Layer, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     first_non_finite: str | None = None
+    samples: Samples = field(default_factory=FrozenDict, repr=False)  # the sizes of the first batch
 
     def gated_score(self, gate: Gate) -> float | None:
         """The figure that the tolerance bounds."""
@@ -117,9 +120,11 @@ class _Comparer:
             assert isinstance(original, Runner) and isinstance(converted, Runner), "only emulation shows the layers"
             self._tracer = Layers(original, converted)
         self._worst: list[tuple[float, Feed]] = []  # the feeds to blame on, with their errors
+        self._samples: Samples = {}
         self.batches = 0
 
     def add(self, batch: Batch) -> None:
+        self._samples = self._samples or samples_of(batch.feed)
         for step, feeds, expected, actual in self._steps(batch):
             if self._measures.stepping is not ONCE:
                 self._drift.add(step.number, expected, actual, self._measures.outputs)
@@ -140,6 +145,7 @@ class _Comparer:
             outputs=tuple(d.result(name) for name, d in self._differences.items()) if self.batches else (),
             batches=self.batches,
             crash=crash,
+            samples=FrozenDict(self._samples),
             task=self._task.result() if self._task and self.batches else None,
             steps=self._drift.result(),
             generation=self._watch.generation() if self._watch else None,

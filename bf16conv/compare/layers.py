@@ -67,9 +67,8 @@ class Layers:
                     self._note_non_finite(difference, twin.producer)
         deque(ahead, maxlen=0)
         # The verdict must not rest on our own folding.
-        return self._unfolded.run(feed) if self._unfolded else self.original.finish(first), self.converted.finish(
-            second
-        )
+        expected = self._unfolded.run(feed) if self._unfolded else self.original.finish(first)
+        return expected, self.converted.finish(second)
 
     def first_non_finite(self, *, broke_an_output: bool) -> Node | None:
         """A mask that became infinite does no harm, unless a NaN comes of it or it reaches an output."""
@@ -87,11 +86,18 @@ class Layers:
             twin = self._twin[value]
             assert twin.producer
             found = difference.result(twin.name)
+            # The name may have moved on to a Cast, as it does at an output.
+            made = (
+                self.pairs[twin.producer].output(twin.producer.outputs.index(twin))
+                if twin.producer in self.pairs
+                else None
+            )
+            type_name = (made or value).type
             layer = Layer(
                 node=twin.producer.id,
                 op=twin.producer.op,
                 tensor=twin.name,
-                precision=str(numpy_type(value.type) or value.type or "unknown"),
+                precision=str(numpy_type(type_name) or type_name or "unknown"),
                 rel_l2=difference.rel_l2,
                 local_rel_l2=local_errors.get(twin.producer),
                 cosine=found.cosine,

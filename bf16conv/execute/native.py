@@ -1,7 +1,6 @@
 """Runs a file as it is on a real runtime, with no emulation."""
 
 import ctypes
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -15,6 +14,7 @@ from onnx import TensorProto
 from bf16conv.errors import Error, ExecutionError, brief
 from bf16conv.execute import ort
 from bf16conv.execute.runner import Feed
+from bf16conv.loaders import import_onnxruntime, import_openvino
 from bf16conv.model.graph import Model
 from bf16conv.model.save import save
 from bf16conv.model.types import numpy_type
@@ -23,13 +23,10 @@ from bf16conv.numerics import BFLOAT16, widen
 
 @cache
 def openvino() -> Any:
-    # OpenVINO reports its own import unless this package is missing, and has no switch for that.
-    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
     try:
-        import openvino
+        return import_openvino()
     except ImportError as error:
         raise Error("OpenVINO is not installed; install bf16conv's extra `openvino`") from error
-    return openvino
 
 
 def cpu_has_bf16() -> bool:
@@ -96,19 +93,21 @@ class OpenVinoRunner:
 class OrtRunner:
     def __init__(self, model: Model, provider: str) -> None:
         self.model = model
-        if not ort.installed() or provider not in ort.runtime().get_available_providers():
+        if not ort.installed() or provider not in import_onnxruntime().get_available_providers():
             extra = "gpu" if provider.startswith("CUDA") else "cpu"
             raise Error(f"ONNX Runtime's {provider} is not installed; install bf16conv's extra `{extra}`")
-        options = ort.runtime().SessionOptions()
+        options = import_onnxruntime().SessionOptions()
         options.log_severity_level = 4
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows the other
         with _blaming(model, "ONNX Runtime"), _as_file(model) as path:
-            self._session = ort.runtime().InferenceSession(path, options, providers=[provider], enable_fallback=False)
+            self._session = import_onnxruntime().InferenceSession(
+                path, options, providers=[provider], enable_fallback=False
+            )
         if provider not in self._session.get_providers():
             raise Error(f"ONNX Runtime could not start its {provider}; is there a GPU with a driver?")
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        values, graph = ort.runtime().OrtValue, self.model.graph
+        values, graph = import_onnxruntime().OrtValue, self.model.graph
         with _blaming(self.model, "ONNX Runtime"):
             if all(value.format is not BFLOAT16 for value in (*graph.inputs, *graph.outputs)):
                 return dict(zip((v.name for v in graph.outputs), self._session.run(None, dict(feed)), strict=True))

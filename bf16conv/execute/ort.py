@@ -1,13 +1,13 @@
 """ONNX Runtime as a source of float32 kernels."""
 
 import importlib.util
-import os
 from functools import cache
 from typing import Any
 
 import onnx
 
 from bf16conv.errors import NoKernelError, brief
+from bf16conv.loaders import import_onnxruntime
 
 
 def installed() -> bool:
@@ -15,24 +15,16 @@ def installed() -> bool:
 
 
 @cache
-def runtime() -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    return onnxruntime
-
-
-@cache
 def _share_one_arena() -> None:
     # Otherwise each session keeps an arena of its own, and they add up.
-    ort = runtime()
+    ort = import_onnxruntime()
     memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
     ort.create_and_register_allocator(memory, None)
 
 
 class Session:
     def __init__(self, model: onnx.ModelProto, *, threaded: bool = True) -> None:
-        ort = runtime()
+        ort = import_onnxruntime()
         _share_one_arena()
         options = ort.SessionOptions()
         # The optimiser would fuse across the Casts that do the rounding.

@@ -58,7 +58,9 @@ class Sizing:
         """A size given for one input holds for the axes of the same name in the others."""
         given = self.by_input(model)
         pairs = (zip(axis_names(v.info), given.get(v.name, ()), strict=False) for v in required_inputs(model))
-        return {name: size for sized in pairs for name, size in sized if name} | {name: int(size) for name, size in self.dims.items()}
+        return {name: size for sized in pairs for name, size in sized if name} | {
+            name: int(size) for name, size in self.dims.items()
+        }
 
 
 def sizes_to_try(model: Model, sizing: Sizing) -> Iterator[Sizes]:

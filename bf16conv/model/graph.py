@@ -15,9 +15,11 @@ from bf16conv.model.weights import Weight
 from bf16conv.numerics import Array, Format, format_of
 
 FLOAT = "tensor(float)"
+IN_MEMORY = "the model"  # the label of one that has no file
 
-# The doc string of every Cast and clamp that a conversion adds.
+# The doc string of every Cast, clamp and fence that a conversion adds.
 INSERTED = "added by bf16conv"
+_MARK = onnx.NodeProto(doc_string=INSERTED)
 
 
 @dataclass(eq=False, slots=True)
@@ -168,7 +170,7 @@ class Model:
 
     @property
     def label(self) -> str:
-        return str(self.path or "the model")
+        return str(self.path or IN_MEMORY)
 
     @property
     def opset(self) -> int:
@@ -225,6 +227,10 @@ class Names:
             self._next[wanted] += 1
         self._next[name] = 2
         return name
+
+
+def inserted_node(id: str, op: str, version: int, inputs: Iterable[Value], output: Value) -> Node:
+    return Node(id, op, "", version, [*inputs], [output], source=_MARK)
 
 
 def present(values: Iterable[Value | None]) -> list[Value]:

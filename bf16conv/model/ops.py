@@ -18,6 +18,8 @@ class Work(Enum):
     RECURRENT = auto()
     ATTENTION = auto()
     PROJECTED_ATTENTION = auto()  # it makes its own queries, keys and values
+    PACKED_PRODUCT = auto()  # with weights of a few bits, whose sizes are attributes
+    EXPERTS = auto()
 
 
 class Role(Enum):
@@ -73,8 +75,13 @@ COMPARED = Exact((0, 1), "values compared by", Reach.UNLEARNED)
 
 _ROWS: list[tuple[frozenset[str], Op]] = [
     # Heavy ops, whose cost is multiply-adds
-    (kinds("MatMul Gemm GroupedMatMul") | kinds("FusedMatMul", MICROSOFT), Op(work=Work.PRODUCT)),
-    (kinds("Conv DeformConv"), Op(work=Work.CONVOLUTION)),
+    (
+        kinds("MatMul Gemm GroupedMatMul") | kinds("FusedMatMul FusedGemm TransposeMatMul", MICROSOFT),
+        Op(work=Work.PRODUCT),
+    ),
+    (kinds("MatMulNBits", MICROSOFT), Op(work=Work.PACKED_PRODUCT)),
+    (kinds("MoE QMoE", MICROSOFT), Op(work=Work.EXPERTS)),
+    (kinds("Conv DeformConv") | kinds("FusedConv", MICROSOFT), Op(work=Work.CONVOLUTION)),
     (kinds("ConvTranspose"), Op(work=Work.TRANSPOSED_CONVOLUTION)),
     (kinds("Einsum"), Op(work=Work.EINSUM)),
     (kinds("LSTM GRU RNN"), Op(work=Work.RECURRENT)),
@@ -82,9 +89,10 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     (kinds("Attention", MICROSOFT), Op(work=Work.PROJECTED_ATTENTION, mask_input=5)),
     (kinds("MultiHeadAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=5)),
     (kinds("GroupQueryAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=10)),
+    (kinds("SparseAttention PagedAttention", MICROSOFT), Op(work=Work.ATTENTION)),
     (kinds("MatMulInteger ConvInteger QLinearMatMul QLinearConv"), Op(Role.INTEGER_HEAVY)),
     (
-        kinds("MatMulNBits MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention QGemm", MICROSOFT),
+        kinds("MatMulIntegerToFloat DynamicQuantizeMatMul DynamicQuantizeLSTM QAttention QGemm", MICROSOFT),
         Op(Role.INTEGER_HEAVY),
     ),
     # Ops that compute nothing

@@ -18,7 +18,8 @@ from bf16conv.model.weights import Weight
 from bf16conv.model.write import store_inline, to_proto
 
 SINGLE_FILE_LIMIT = onnx.checker.MAXIMUM_PROTOBUF - (64 << 20)  # the graph needs room too
-_ALIGNMENT = 64
+# A runtime can map a tensor that starts on a page; Windows maps in units of 64 KiB. By the least size that gets each.
+_ALIGNMENTS = {1 << 20: 1 << 16, 4096: 4096, 0: 64}
 
 
 def data_path(path: Path) -> Path:
@@ -77,7 +78,8 @@ class _DataFile:
         if not weight.is_streamed:
             store_inline(weight, tensor)
             return
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        alignment = next(unit for least, unit in _ALIGNMENTS.items() if weight.nbytes >= least)
+        self._file.write(bytes(-self._file.tell() % alignment))
         tensor.data_location = TensorProto.EXTERNAL
         for key, entry in (("location", self._name), ("offset", self._file.tell()), ("length", weight.nbytes)):
             tensor.external_data.add(key=key, value=str(entry))

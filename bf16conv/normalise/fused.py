@@ -2,15 +2,18 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.model.graph import Value
 from bf16conv.model.ops import FUSED_GELUS, SKIP_NORMS, SPARSE_SEGMENT, TENSORFLOW
 from bf16conv.normalise.builder import Builder
 
 EXPANSION_OPSET = 17
+Definition = Callable[[Builder], None]
+_PerBag = Callable[[Value | None], Value]  # sums the given rows of each bag or, given None, counts them
 
 
 def _skip_norm(b: Builder) -> None:
@@ -78,7 +81,7 @@ def _sum(b: Builder) -> None:
     b("ReduceSum", node.input(0), axes, keepdims=node.get("keep_dims", 0), noop_with_empty_axes=1, into=node.output(0))
 
 
-def _sparse_segment(b: Builder) -> None:
+def _sparse_segment(b: Builder, totals: Callable[[Builder, Value, Value], _PerBag]) -> None:
     node = b.node
     data, segments = node.input(0), _int64_list(b, node.input(2))
     if node.input(3):
@@ -87,28 +90,49 @@ def _sparse_segment(b: Builder) -> None:
         bags = b("Add", b("ReduceMax", b("Concat", segments, [-1], axis=0)), [1])
     rows = b("Flatten", b("Gather", data, node.input(1)))
     column = b("Unsqueeze", segments, [1])
+    per_bag = totals(b, bags, column)
+    result, reduction = per_bag(rows), SPARSE_SEGMENT[node.kind]
+    if reduction != "Sum":
+        counts = b("Max", per_bag(None), 1.0)  # an empty bag gives 0, not 0/0
+        result = b("Div", result, b("Sqrt", counts) if reduction == "SqrtN" else counts)
+    b("Reshape", result, b("Concat", bags, b("Shape", data, start=1), axis=0), allowzero=1, into=node.output(0))
+
+
+def _by_scattering(b: Builder, bags: Value, column: Value) -> _PerBag:
     zero = numpy_helper.from_array(np.zeros(1, b.dtype))
 
-    def per_bag(values: Value) -> Value:
+    def per_bag(values: Value | None) -> Value:
+        values = values or b("Expand", 1.0, b("Shape", column))
         zeros = b("ConstantOfShape", b("Concat", bags, b("Shape", values, start=1), axis=0), value=zero)
         return b("ScatterElements", zeros, b("Expand", column, b("Shape", values)), values, reduction="add")
 
-    result, reduction = per_bag(rows), SPARSE_SEGMENT[node.kind]
-    if reduction != "Sum":
-        counts = b("Max", per_bag(b("Expand", 1.0, b("Shape", column))), 1.0)  # an empty bag gives 0, not 0/0
-        result = b("Div", result, b("Sqrt", counts) if reduction == "SqrtN" else counts)
-    b("Reshape", result, b("Concat", bags, b("Shape", data, start=1), axis=0), allowzero=1, into=node.output(0))
+    return per_bag
+
+
+def _by_product(b: Builder, bags: Value, column: Value) -> _PerBag:
+    """A matrix of bags by ids says which rows each bag sums. It costs more, and needs no scatter that adds."""
+    numbers = b("Range", 0, b("Squeeze", bags, [0]), 1)
+    belongs = b("Equal", b("Unsqueeze", numbers, [1]), b("Transpose", column, perm=[1, 0]))
+    real = helper.np_dtype_to_tensor_dtype(b.dtype)
+
+    def per_bag(values: Value | None) -> Value:
+        if values:
+            return b("MatMul", b("Cast", belongs, to=real), values)
+        return b("Cast", b("ReduceSum", b("Cast", belongs, to=TensorProto.INT32), [1]), to=real)
+
+    return per_bag
 
 
 def _int64_list(b: Builder, value: Value | None) -> Value:
     return b("Reshape", b("Cast", value, to=TensorProto.INT64), [-1])
 
 
-FUSED: dict[str, Callable[[Builder], None]] = {
+FUSED: dict[str, Definition] = {
     **dict.fromkeys(SKIP_NORMS, _skip_norm),
     "SimplifiedLayerNormalization": _simplified_norm,
     **dict.fromkeys({"Gelu", *FUSED_GELUS}, _gelu),
     f"{TENSORFLOW}Square": _square,
     f"{TENSORFLOW}Sum": _sum,
-    **dict.fromkeys(SPARSE_SEGMENT, _sparse_segment),
+    **dict.fromkeys(SPARSE_SEGMENT, partial(_sparse_segment, totals=_by_scattering)),
 }
+sparse_segment_by_product: Definition = partial(_sparse_segment, totals=_by_product)

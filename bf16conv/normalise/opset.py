@@ -59,6 +59,18 @@ def raise_opset(original: Model, opset: int) -> Model:
     return model
 
 
+def flattens_a_softmax(model: Model) -> bool:
+    """Whether raising it to opset 13 or later wraps a Softmax in a Flatten and a Reshape."""
+    nodes = [node for node in model.graph.walk() if _needs_rank(node, 13)]
+    shapes = infer_shapes(model) if nodes else {}
+    return not all(_is_on_last_axis(node, shapes) for node in nodes)
+
+
+def _is_on_last_axis(softmax: Node, shapes: Mapping[Value, Shape]) -> bool:
+    x = softmax.inputs[0]
+    return x is not None and x in shapes and bool(softmax.get("axis", 1) == len(shapes[x]) - 1)
+
+
 def _values_read(model: Model) -> set[Value]:
     scopes = list(model.graph.scopes())
     return {v for scope in scopes for v in scope.outputs} | {v for n in model.graph.walk() for v in present(n.inputs)}
@@ -158,8 +170,8 @@ def _adapt(b: Builder, shapes: Mapping[Value, Shape]) -> None:
         case "GroupNormalization" if crosses(21):
             node.inputs[1:] = [_per_channel(b, per_group) for per_group in node.inputs[1:]]
     node.op, node.version = name_at(node, b.version), b.version
-    if flattens and (x := node.inputs[0]):
-        _flatten_softmax(b, shapes.get(x))
+    if flattens:
+        _flatten_softmax(b, shapes)
     else:
         b.nodes.append(node)
 
@@ -170,11 +182,11 @@ def _per_channel(b: Builder, per_group: Value | None) -> Value:
     return b("Reshape", b("Expand", b("Unsqueeze", per_group, [1]), repeats), [-1])
 
 
-def _flatten_softmax(b: Builder, shape: Shape | None) -> None:
+def _flatten_softmax(b: Builder, shapes: Mapping[Value, Shape]) -> None:
     """Before opset 13, a Softmax ran over all the axes from `axis` on."""
     node = b.node
     axis, x, y = node.get("axis", 1), node.inputs[0], node.outputs[0]
-    if shape is not None and axis == len(shape) - 1:
+    if _is_on_last_axis(node, shapes):
         node.set("axis", axis)
         b.nodes.append(node)
         return
@@ -182,4 +194,4 @@ def _flatten_softmax(b: Builder, shape: Shape | None) -> None:
     node.inputs, node.outputs, flat.producer = [b("Flatten", x, axis=axis)], [flat], node
     node.set("axis", -1)
     b.nodes.append(node)
-    b("Reshape", flat, b("Shape", x), into=y)
+    b("Reshape", flat, b("Shape", x), allowzero=1 if b.version >= 14 else None, into=y)

@@ -26,6 +26,14 @@ class Idioms:
     def of(self, node: Node) -> tuple[str, ...]:
         return self.names.get(node, ())
 
+    def norms(self, order: Iterable[Node]) -> list[list[str]]:
+        """The ids of each decomposed norm's statistics."""
+        by_root: dict[Node, list[str]] = {}
+        for node in order if self.statistics else ():
+            if node in self.statistics:
+                by_root.setdefault(self.statistics[node][1], []).append(node.id)
+        return list(by_root.values())
+
     def normalises(self, node: Node) -> bool:
         return "Normalization" in node.op or node in self.statistics
 

@@ -11,6 +11,8 @@ from bf16conv.plan.reason import Reason
 from bf16conv.rulebook.targets import Target
 
 _TYPED_BY_ATTRIBUTE = {"Cast", "ConstantOfShape"}  # the rewrite sets the attribute
+# With no kernel, ONNX Runtime inlines an op's definition. Before these opsets, that holds an op that refuses the type.
+_FIRST_WORKING = {("Clip", "bfloat16"): 16}
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,10 +77,13 @@ class Legality:
 
         # 3. The schema must allow the format for the first of them, which carries the data.
         leading = next((parameter for parameter in parameters.names if parameter in wanted), None)
-        if opset < self._format.first_opset or leading not in able:
+        if opset < max(self._format.first_opset, _FIRST_WORKING.get((node.kind, name), 0)) or leading not in able:
             return Reason(f"{node.op} takes no {name}" + (f" at opset {opset}" if signature.schema or able else ""))
 
         # 4. The target must have a kernel: with the side inputs left in float32 or, failing that, narrowed too.
+        for use in self._target.refuses:
+            if name in use.types and node.kind in use.op and (use.input is None or node.input(use.input)):
+                return Reason(f"{self._target.name} has no", use.what)
         with_sides = able & {*wanted, *parameters.inputs.values()}
         for chosen in [with_sides] if node.kind in self._target.one_type else [wanted & able, with_sides]:
             types = {parameter: name if parameter in chosen else "float" for parameter in parameters.names}

@@ -8,7 +8,7 @@ from bf16conv.model.graph import Model, Node, present
 from bf16conv.model.shapes import infer_shapes
 from bf16conv.model.signatures import standard_signature
 from bf16conv.model.work import estimated_dims, estimated_multiply_adds
-from bf16conv.normalise.opset import NEWEST, name_at, obstacle
+from bf16conv.normalise.opset import NEWEST, flattens_a_softmax, name_at, obstacle
 from bf16conv.options import Options
 from bf16conv.plan.analysis import Analysis
 from bf16conv.plan.classes import Classed
@@ -17,9 +17,9 @@ from bf16conv.plan.legality import Legality, Switch, kernel_types
 from bf16conv.plan.planner import Planner
 from bf16conv.rulebook.targets import Target
 
-# How far a light op may raise the opset. Runtimes have all of 16; from 22 on they start to lack kernels.
+# How far an op may raise the opset unasked. Runtimes have all of 16; after 22 they lack kernels, or cannot read it.
 _FOLLOWER_LIMIT = 16
-_LIGHT_LIMIT = 22
+_PORTABLE_LIMIT = 22
 
 # A float crosses PCIe (12 GB/s) in the time that bfloat16 saves on about 5,000 multiply-adds (20 T/s).
 _MULTIPLY_ADDS_PER_MOVED_ELEMENT = 5000
@@ -37,13 +37,9 @@ def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
     current = max(model.opset, 1)
 
     def first_legal(vertex: Vertex, classed: Classed) -> int:
-        limit = (
-            NEWEST
-            if classed.heavy or classed.by_user
-            else _LIGHT_LIMIT
-            if classed.class_ == "bf16"
-            else _FOLLOWER_LIMIT
-        )
+        limit = _PORTABLE_LIMIT if classed.heavy or classed.class_ == "bf16" else _FOLLOWER_LIMIT
+        if classed.by_user or (classed.heavy and target.kernels is not None):
+            limit = NEWEST
         candidates = range(current, min(limit, target.max_opset) + 1) if classed.class_ != "fp32" else ()
         needs[vertex] = next((v for v in candidates if isinstance(legality.switch(vertex, v), Switch)), current)
         return needs[vertex]
@@ -67,10 +63,17 @@ def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
                 notes.append(
                     f"Warning: at opset {opset}, {_counted(moved)} run on {target.fallback.name}, not on {target.name}."
                 )
-            return OpsetChoice(opset, notes)
+            return OpsetChoice(_keeping_empty_tensors(model, options, opset), notes)
         cost = f"{_counted([vertex.node for vertex in vertices])} stay" if vertices else "the weights stay"
         notes.append(f"The opset cannot be raised to {opset}, so {cost} float32: {problem}.")
     return OpsetChoice(model.opset, notes)
+
+
+def _keeping_empty_tensors(model: Model, options: Options, opset: int) -> int:
+    """An old Softmax may need a Reshape behind it, which before opset 14 cannot make an empty tensor."""
+    if opset != 13 or options.target.max_opset < 14 or not flattens_a_softmax(model):
+        return opset
+    return 13 if obstacle(model, 14) or _losing_kernels(model, options, 14, fallback=False) else 14
 
 
 def _losing_kernels(model: Model, options: Options, opset: int, *, fallback: bool) -> list[Node]:

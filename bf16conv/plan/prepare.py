@@ -6,11 +6,12 @@ from functools import cache
 
 from bf16conv.errors import Error, UnmatchedError, suggest
 from bf16conv.model.graph import FLOAT, Model, Node, present
-from bf16conv.model.ops import RECURRENT
+from bf16conv.model.ops import RECURRENT, SPARSE_SEGMENT
 from bf16conv.normalise.declarations import correct_shapes
-from bf16conv.normalise.expand import expand
+from bf16conv.normalise.einsum import as_product, expand_einsum
+from bf16conv.normalise.expand import EXPANSIONS, expand
 from bf16conv.normalise.fold import fold
-from bf16conv.normalise.fused import EXPANSION_OPSET, FUSED
+from bf16conv.normalise.fused import EXPANSION_OPSET, FUSED, Definition, sparse_segment_by_product
 from bf16conv.normalise.opset import obstacle, raise_opset
 from bf16conv.normalise.rescale import rescaled
 from bf16conv.normalise.widen import widened
@@ -76,7 +77,7 @@ def _at_one_opset(model: Model) -> Model:
 
 
 def _expanded(model: Model, options: Options, notes: list[str]) -> Model:
-    nodes = [node for node in model.graph.walk() if _needs_expanding(model, node, options)]
+    nodes = {node: definition for node in model.graph.walk() if (definition := _expansion(model, node, options))}
     if not nodes:
         return model
     ops = ", ".join(sorted({node.op for node in nodes}))
@@ -85,7 +86,7 @@ def _expanded(model: Model, options: Options, notes: list[str]) -> Model:
         return model
     _log.info("expand: %d nodes (%s)", len(nodes), ops)
     notes.append(f"Expanded into standard ops: {ops}.")
-    return expand(model, {node.id for node in nodes})
+    return expand(model, {node.id: definition for node, definition in nodes.items()})
 
 
 def _folded(analysis: Analysis, options: Options) -> Analysis:
@@ -106,9 +107,25 @@ def _folded(analysis: Analysis, options: Options) -> Analysis:
     return analysis if model is analysis.model else Analysis(model, options)
 
 
-def _needs_expanding(model: Model, node: Node, options: Options) -> bool:
+def _expansion(model: Model, node: Node, options: Options) -> Definition | None:
+    """What to write in the node's place, if anything."""
+    target, format = options.target, options.format
+    if node.kind not in EXPANSIONS and node.kind != "Einsum":
+        return None
+    signature, is_float = model.signature(node), all(value and value.type == FLOAT for value in node.inputs[:1])
     if node.kind in RECURRENT:
-        return options.choices.expand_rnn and all(value and value.type == FLOAT for value in node.inputs[:1])
-    if node.kind not in FUSED or not (signature := model.signature(node)):
-        return False
-    return not options.target.runs(node.kind, signature.since, kernel_types(node, signature, options.format))
+        return EXPANSIONS[node.kind] if options.choices.expand_rnn and is_float else None
+    if not signature:
+        return None
+    if node.kind == "Einsum":
+        converts = format.tensor_type in signature.allowed["T"] or options.stores_weights
+        return (
+            expand_einsum
+            if is_float and not converts and target.max_opset >= EXPANSION_OPSET and as_product(node)
+            else None
+        )
+    if target.runs(node.kind, signature.since, kernel_types(node, signature, format)):
+        return None
+    if node.kind in SPARSE_SEGMENT and any("ScatterElements" in r.op and "add" in r.values for r in target.refuses):
+        return sparse_segment_by_product
+    return FUSED[node.kind]

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from bf16conv.model.graph import Model
+from bf16conv.model.graph import Model, Node, Value, present
+from bf16conv.model.ops import SHAPE_READERS
 from bf16conv.model.signatures import standard_signature
 from bf16conv.normalise.fused import FUSED
 from bf16conv.numerics import Format
 from bf16conv.plan.legality import kernel_types
-from bf16conv.rulebook.targets import Target
+from bf16conv.rulebook.targets import Refusal, Target
 
 
 class Stop(NamedTuple):
@@ -21,11 +22,20 @@ def what_stops(model: Model, opset_before: int, target: Target, format: Format) 
     return min(_stops(model, opset_before, target, format), key=lambda stop: stop.target_helps, default=None)
 
 
+def can_reshape(target: Target, opset: int, value: Value) -> bool:
+    types = {"T": value.format.name if value.format else "float"}
+    signatures = {op: standard_signature("", op, opset) for op in ("Shape", "Reshape")}
+    return all(signature and target.runs(op, signature.since, types) for op, signature in signatures.items())
+
+
 def _stops(model: Model, opset_before: int, target: Target, format: Format) -> Iterator[Stop]:
     if model.opset > target.max_opset:
         yield Stop(f"opset {model.opset}", opset_before <= target.max_opset)
-    seen = set()
+    seen, fixed = set(), _fixed_values(model) if target.refuses else set()
     for node in model.graph.walk():
+        for refusal in target.refuses:
+            if _applies(refusal, node, fixed):
+                yield Stop(refusal.what, format.name in refusal.types)
         key = (node.kind, *(value and value.type for value in (*node.inputs, *node.outputs)))
         if node.kind == "Constant" or key in seen:
             continue
@@ -44,3 +54,25 @@ def _stops(model: Model, opset_before: int, target: Target, format: Format) -> I
             yield Stop(f"{node.op} at opset {model.opset}", True)
         else:
             yield Stop(node.op, node.kind in FUSED)
+
+
+def _fixed_values(model: Model) -> set[Value]:
+    """Those that a runtime may know before it runs: they follow from constants and shapes."""
+    fixed = {value for value in model.values() if value.constant}
+    for node in model.graph.walk():
+        if node.kind in SHAPE_READERS or fixed.issuperset(node.reads()):
+            fixed.update(present(node.outputs))
+    return fixed
+
+
+def _applies(refusal: Refusal, node: Node, fixed: set[Value]) -> bool:
+    if refusal.op and node.kind not in refusal.op:
+        return False
+    types = (str(value.type)[len("tensor(") : -1] for value in present((*node.inputs, *node.outputs)))
+    return (
+        (not refusal.types or any(name in refusal.types for name in types))
+        and (refusal.attribute is None or str(node.get(refusal.attribute)) in refusal.values)
+        and (refusal.computed_input is None or not fixed.issuperset(present([node.input(refusal.computed_input)])))
+        and (refusal.input is None or bool(node.input(refusal.input)))
+        and (refusal.output is None or bool(node.output(refusal.output)))
+    )

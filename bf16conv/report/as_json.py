@@ -76,6 +76,7 @@ def _conversion(summary: ConversionSummary) -> Json:
         "bf16_weight_share": summary.weight_share,
         "narrow_share": summary.share,
         "narrow_weight_share": summary.weight_share,
+        "uncounted": summary.uncounted,
         "unchanged": summary.unchanged,
         "ranges": summary.ranges,
         "casts_added": summary.casts_added,
@@ -91,7 +92,7 @@ def _tuning(summary: TuningSummary) -> Json:
         {"bf16_share": point.share, "narrow_share": point.share, "error": point.error, "chosen": point.chosen}
         for point in summary.curve
     ]
-    return _fields(summary, but=("met", "warnings")) | {"curve": curve}
+    return _fields(summary, but=("met", "warnings", "was_cut_short")) | {"curve": curve}
 
 
 def _fields(value: Any, but: tuple[str, ...] = ()) -> Json:

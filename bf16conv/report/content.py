@@ -8,6 +8,7 @@ from typing import Literal
 
 from bf16conv.compare.comparison import Comparison
 from bf16conv.compare.gate import Gate
+from bf16conv.flags import Flag
 from bf16conv.plan.reason import Reason
 
 Verdict = Literal["pass", "warn", "fail", "unverified"]
@@ -27,6 +28,7 @@ class Verification:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()  # what the verdict does not cover
     inputs: tuple[Path, ...] = ()  # which saving the report must not overwrite
+    flags: tuple[Flag, ...] = ()  # that repeat the check
 
     @property
     def passing_tolerance(self) -> float | None:
@@ -50,8 +52,11 @@ class Kept:
 @dataclass(frozen=True, kw_only=True)
 class RuntimeFit:
     name: str
-    stopped_by: str | None
+    stopped_by: str | None  # what it lacks, by its table, or else its own refusal
     target_helps: bool
+    compute_capability: float | None = None  # that its GPU needs
+    loaded_in: str | None = None  # the installed version that loaded the file
+    refusal: str | None = None  # the installed version's words
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +84,7 @@ class ConversionSummary:
     opset_before: int
     opset_after: int
     share: float | None  # of the multiply-adds
+    uncounted: tuple[str, ...]  # ops with large weights that the share leaves out
     weight_share: float | None
     casts_added: int
     float32: tuple[Kept, ...]
@@ -88,6 +94,7 @@ class ConversionSummary:
     warnings: tuple[str, ...]
     ranges: tuple[Range, ...] | None  # the largest; None if they were not measured
     sizes: Sizes | None  # if it was written
+    flags: tuple[Flag, ...]  # that repeat the conversion
     reasons: Mapping[str, Reason] = field(repr=False)  # of every node, by id
 
 
@@ -116,6 +123,7 @@ class TuningSummary:
     search_error: float
     curve: tuple[CurvePoint, ...]
     trials: int = 0
+    was_cut_short: bool = False
     held_out_error: float | None = None
     held_out_batches: int = 0
     held_out_used: bool = False

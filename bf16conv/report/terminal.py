@@ -13,7 +13,8 @@ from rich.text import Text
 from bf16conv.errors import printable
 from bf16conv.report import wording
 from bf16conv.report.content import Content, ConversionSummary, FolderContent, TuningSummary
-from bf16conv.report.wording import number, percent
+from bf16conv.report.remedy import remedy
+from bf16conv.report.wording import percent
 
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
 _ROWS = 8
@@ -58,6 +59,7 @@ def print_report(console: Console, report: Content | FolderContent) -> None:
         _folder(console, report)
     else:
         _model(console, report)
+    _next_step(console, report)
 
 
 def _folder(console: Console, folder: FolderContent) -> None:
@@ -71,7 +73,10 @@ def _folder(console: Console, folder: FolderContent) -> None:
         say(console, "The inputs were synthetic, which does not prove accuracy on real ones: give --data.", "dim")
     for note in dict.fromkeys(note for report in reports if report.conversion for note in report.conversion.notes):
         say(console, note, "yellow")
-    wrote = f"; wrote {folder.converted}" if any(report.conversion for report in reports) else ""
+    conversions = [report.conversion for report in reports if report.conversion]
+    for line in wording.runtime_lines(conversions):
+        say(console, line)
+    wrote = f"; wrote {folder.converted}" if conversions else ""
     say(console, f"{_headline(folder.verdict)}: {len(reports)} model(s){wrote}", f"bold {_COLOURS[folder.verdict]}")
 
 
@@ -133,8 +138,13 @@ def _outputs(console: Console, report: Content) -> None:
         say(console, f"Worst batch: {worst.worst_batch}, at {percent(worst.worst_rel_l2)}")
     if passing := wording.passing(report.verification):
         say(console, passing)
-    if report.conversion and not report.tuning and report.verdict != "pass":
-        say(console, "To keep the nodes to blame in float32, convert with --tune --data PATH --tolerance X")
+
+
+def _next_step(console: Console, report: Content | FolderContent) -> None:
+    if (step := remedy(report)).runs_as_it_is:
+        say(console)
+        say(console, step.advice, "bold")
+        say(console, f"  {step.command}")
 
 
 def _blame(console: Console, report: Content) -> None:
@@ -144,10 +154,10 @@ def _blame(console: Console, report: Content) -> None:
         f"{len(report.comparison.layers):,} tensors compared. Culprits, each with its error alone on the worst batch:",
         "bold",
     )
-    for culprit in report.comparison.culprits[:5]:
+    for above, culprit in enumerate(report.comparison.culprits[:5]):
         say(console, f"{percent(culprit.effect):>8}  {culprit.node} ({culprit.op})")
         say(console, f"{'':10}{culprit.cause}: {culprit.detail}")
-        say(console, f"{'':10}{' '.join(wording.flags(culprit))}  (leaves {percent(culprit.rel_l2_after)})", "dim")
+        say(console, f"{'':10}{' '.join(wording.flags(culprit))}  {wording.leaves(culprit, above)}", "dim")
     if not report.comparison.culprits:
         say(console, "  none: no rounding at a paired node reaches an output")
 
@@ -164,7 +174,7 @@ def _tuning(console: Console, tuning: TuningSummary) -> None:
     if len(curve := tuning.curve) > 1:
         shown = _spread(curve)
         header = ["16-bit share", *(percent(point.share) for point in shown)]
-        print_table(console, header, [[tuning.metric, *(number(point.error) for point in shown)]])
+        print_table(console, header, [[tuning.metric, *(wording.score(tuning, point.error) for point in shown)]])
 
 
 def _conversion(console: Console, report: Content, conversion: ConversionSummary) -> None:
@@ -184,5 +194,5 @@ def _conversion(console: Console, report: Content, conversion: ConversionSummary
         say(console, f"  {'':12} and {len(groups) - _ROWS} more reasons; see `bf16conv explain`")
     for note in conversion.notes:
         say(console, note, "yellow")
-    for line in wording.runtime_lines(conversion):
+    for line in wording.runtime_lines([conversion]):
         say(console, line)

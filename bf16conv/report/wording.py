@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
 
 from bf16conv.compare.blame import Culprit
-from bf16conv.compare.findings import has_hidden_loss
+from bf16conv.compare.findings import WARN_ABOVE, has_hidden_loss
 from bf16conv.compare.generation import Generation
 from bf16conv.compare.metrics import OutputError
 from bf16conv.compare.task import Flip, TaskScore
@@ -18,7 +18,18 @@ from bf16conv.report.content import Content, ConversionSummary, Kept, Moved, Tun
 def percent(value: float | None) -> str:
     if value is None or not math.isfinite(value):
         return number(value)
-    return f"{value * 100:.3g}%" if value < 1 else f"{value * 100:,.0f}%" if value < 100 else f"{value:.1e}"
+    return f"{value * 100:.3g}%" if value < 1 else f"{value * 100:,.0f}%" if value < 1e4 else f"{value * 100:.1e}%"
+
+
+def aligned_percent(value: float | None) -> str:
+    """For a column, in which the points should stand under each other. page.js does the same."""
+    if value is None or not value < 1e4:
+        return "-" if value is None else percent(value) if math.isfinite(value) else "broken"
+    return "<0.001%" if 0 < value < 1e-5 else f"{value * 100:,.3f}%"
+
+
+def score(tuning: TuningSummary, value: float | None) -> str:
+    return percent(value) if tuning.metric == "rel_l2" else number(value)
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -55,8 +66,36 @@ def passing(checked: Verification) -> str | None:
     return f"Passes with {flag}--tolerance {float(bound):g}"
 
 
+def why_passed(report: Content) -> str:
+    gate, found = report.verification.gate, report.comparison
+    limits = ", ".join(dict.fromkeys(f"{limit:g}" for limit in gate.limits.values()))
+    if gate.metric != "rel_l2":
+        return f"The tolerance of {limits} on {gate.metric} is met, and no part of an output is lost."
+    allowed = ", ".join(dict.fromkeys(map(percent, gate.limits.values())))
+    within = f"the tolerance of {allowed}" if allowed else "atol and rtol" if gate.closeness else percent(WARN_ABOVE)
+    return (
+        f"The largest error is {percent(gate.worst(found.outputs))}, within {within}, and no part of an output is lost."
+    )
+
+
 def flags(culprit: Culprit) -> list[str]:
     return [f"--keep-fp32 {shlex.quote(selector)}" for selector in culprit.keep_fp32]
+
+
+def leaves(culprit: Culprit, above: int) -> str:
+    if culprit.rel_l2_after is None:
+        return "(not tried)"
+    counting = "" if not above else ", with the fix above it" if above == 1 else f", with the {above} fixes above it"
+    return f"(leaves {percent(culprit.rel_l2_after)}{counting})"
+
+
+def counted(output: OutputError) -> str:
+    """Where each value is, in a histogram of the errors."""
+    drawn = sum(output.histogram.values())
+    unmeasured = output.new_inf + output.old_non_finite + output.new_nan
+    rest = output.elements - drawn
+    text = f"{drawn:,} of {output.elements:,} values differ, and all are drawn"
+    return text + (f". Exact{', NaN or Inf' * bool(unmeasured)}: {rest:,}." if rest else ".")
 
 
 def oddities(output: OutputError) -> str:
@@ -73,7 +112,9 @@ def oddities(output: OutputError) -> str:
     return ", ".join([*found, *(f"{what} {change}" for what, change in changes.items() if change)])
 
 
-def output_columns(outputs: Sequence[OutputError]) -> dict[str, list[str]]:
+def output_columns(
+    outputs: Sequence[OutputError], error: Callable[[float | None], str] = percent
+) -> dict[str, list[str]]:
     """The table of outputs, without its empty columns. Of an integer output, only the mismatches mean anything."""
 
     def of_floats(figure: Callable[[OutputError], str]) -> list[str]:
@@ -81,7 +122,7 @@ def output_columns(outputs: Sequence[OutputError]) -> dict[str, list[str]]:
 
     columns = {
         "output": [o.name for o in outputs],
-        "rel L2": of_floats(lambda o: percent(o.rel_l2)),
+        "rel L2": of_floats(lambda o: error(o.rel_l2)),
         "SNR dB": of_floats(lambda o: number(o.snr_db)),
         "cosine": of_floats(lambda o: number(o.cosine, 6)),
         "max abs": of_floats(lambda o: number(o.max_abs)),
@@ -128,7 +169,7 @@ def conversion_lines(conversion: ConversionSummary) -> list[tuple[str, str]]:
     lines = []
     if conversion.sizes:
         lines.append(("Size", f"{size(conversion.sizes.before)} -> {size(conversion.sizes.after)}"))
-    parts = {"multiply-adds": conversion.share, "weights": conversion.weight_share}
+    parts = {f"multiply-adds{uncounted(conversion)}": conversion.share, "weights": conversion.weight_share}
     if shares := [f"{percent(share)} of the {what}" for what, share in parts.items() if share is not None]:
         lines.append((conversion.dtype, ", ".join(shares)))
     if conversion.ranges:
@@ -142,16 +183,30 @@ def conversion_lines(conversion: ConversionSummary) -> list[tuple[str, str]]:
     ]
 
 
-def runtime_lines(conversion: ConversionSummary) -> list[str]:
-    loading = [runtime.name for runtime in conversion.runtimes if not runtime.stopped_by]
-    lines = [f"Should load on: {', '.join(loading)}"] if loading else []
-    for runtime in conversion.runtimes:
-        if runtime.stopped_by:
-            advice = (
-                f"; use --target {runtime.name}" if runtime.target_helps and runtime.name != conversion.target else ""
-            )
-            lines.append(f"Not on {runtime.name}, which has no {runtime.stopped_by}{advice}")
+def runtime_lines(conversions: Sequence[ConversionSummary]) -> list[str]:
+    """Of a folder's models, the one that fares worst speaks for each runtime."""
+    fits = [
+        max(alike, key=lambda fit: (bool(fit.stopped_by), not fit.loaded_in, fit.compute_capability or 0))
+        for alike in zip(*(conversion.runtimes for conversion in conversions), strict=True)
+    ]
+    lines = []
+    if loaded := [f"{fit.name} ({fit.loaded_in})" for fit in fits if fit.loaded_in]:
+        lines.append(f"Loads on: {', '.join(loaded)}")
+    if untried := [fit.name for fit in fits if not fit.stopped_by and not fit.loaded_in]:
+        lines.append(f"Should load on: {', '.join(untried)}")
+    if needs := {fit.name: fit.compute_capability for fit in fits if fit.compute_capability and not fit.stopped_by}:
+        dtype = conversions[0].dtype
+        line = f"On {' and '.join(needs)}, {dtype} needs a GPU of compute capability {max(needs.values()):.1f} or later"
+        lines.append(line + "; for an older one, such as a T4, use --dtype float16" * (dtype != "float16"))
+    for fit in (fit for fit in fits if fit.stopped_by):
+        why = f"which refused it: {fit.refusal}" if fit.stopped_by == fit.refusal else f"which has no {fit.stopped_by}"
+        advice = f"; use --target {fit.name}" if fit.target_helps and fit.name != conversions[0].target else ""
+        lines.append(f"Not on {fit.name}, {why}{advice}")
     return lines
+
+
+def uncounted(conversion: ConversionSummary) -> str:
+    return f" (not counting {', '.join(conversion.uncounted)})" if conversion.uncounted else ""
 
 
 def model_line(report: Content) -> str:
@@ -164,17 +219,17 @@ def model_line(report: Content) -> str:
     if conversion and conversion.sizes:
         parts.append(f"{size(conversion.sizes.before)} -> {size(conversion.sizes.after)}")
     if conversion and conversion.share is not None:
-        parts.append(f"{percent(conversion.share)} {conversion.dtype}")
+        parts.append(f"{percent(conversion.share)} {conversion.dtype}{uncounted(conversion)}")
     return "; ".join(filter(None, [", ".join(parts), *report.findings[:1]]))
 
 
 def tuning_lines(tuning: TuningSummary) -> list[str]:
     lines = [tuning.outcome]
     if tuning.trials:
-        lines.append(f"{tuning.metric} on the searched batches: {number(tuning.search_error)}")
+        lines.append(f"{tuning.metric} on the searched batches: {score(tuning, tuning.search_error)}")
     if tuning.held_out_batches:
         seen = ", then used to tighten the plan" if tuning.held_out_used else ""
-        lines[-1] += f"; on {tuning.held_out_batches} held out{seen}: {number(tuning.held_out_error)}"
+        lines[-1] += f"; on {tuning.held_out_batches} held out{seen}: {score(tuning, tuning.held_out_error)}"
     if tuning.met and tuning.margin:
         lines.append(
             f"The spread between batches and samples calls for a margin of {tuning.margin:.0%} for unseen data."

@@ -3,16 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
-import onnx
 from onnx import TensorProto, numpy_helper
 
-from bf16conv.model.graph import FLOAT, INSERTED, Graph, Model, Names, Node, Value
+from bf16conv.model.graph import FLOAT, Graph, Model, Names, Node, Value, inserted_node
 from bf16conv.model.ports import Use
 from bf16conv.model.weights import Weight
 from bf16conv.normalise.builder import drop_unread
 from bf16conv.plan.plan import TypeAssignment
-
-_MARK = onnx.NodeProto(doc_string=INSERTED)
 
 
 def rewrite(model: Model, types: TypeAssignment) -> Model:
@@ -127,9 +124,7 @@ class _Rewriter:
         self, graph: Graph, op: str, inputs: list[Value], name: str, type_name: str, weight: Weight | None = None
     ) -> Value:
         made = Value(self._tensor_names.fresh(name), type_name, weight=weight)
-        graph.nodes.append(
-            Node(self._ids.fresh(f"{name}/{op}"), op, "", self._model.opset, [*inputs], [made], source=_MARK)
-        )
+        graph.nodes.append(inserted_node(self._ids.fresh(f"{name}/{op}"), op, self._model.opset, inputs, made))
         return made
 
 

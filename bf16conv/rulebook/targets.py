@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
@@ -10,7 +10,19 @@ from typing import Any
 
 from bf16conv.errors import Error, suggest
 from bf16conv.files import StrPath
-from bf16conv.rulebook.tables import DATA, FLAG, NUMBER, RANGE, TABLE, TABLES, TEXT, TEXTS, check_table, check_version
+from bf16conv.rulebook.tables import (
+    DATA,
+    FLAG,
+    NUMBER,
+    RANGE,
+    REAL,
+    TABLE,
+    TABLES,
+    TEXT,
+    TEXTS,
+    check_table,
+    check_version,
+)
 
 RUNTIMES = ("ort-cpu", "ort-cuda", "tensorrt", "openvino")
 TARGETS = ("onnx", *RUNTIMES)
@@ -25,9 +37,27 @@ _TARGET = {
     "fallback": TEXT,
     "widens": TEXTS,
     "one_type": TEXTS,
+    "compute_capability": TABLE,
+    "refuses": TABLES,
     "kernels": TABLE,
 }
+_REFUSAL = {"what": TEXT, "op": TEXTS, "types": TEXTS, "attribute": TEXT, "values": TEXTS}
+_REFUSAL |= dict.fromkeys(("input", "computed_input", "output"), NUMBER)
 _KERNEL = {"opsets": RANGE, "types": TABLE}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refusal:
+    """A use of an op that the runtime does not load. All the conditions that are set must hold."""
+
+    what: str  # as it ends the sentence "which has no ..."
+    op: Sequence[str] = ()  # none means any
+    types: Sequence[str] = ()  # of an input or an output
+    attribute: str | None = None
+    values: Sequence[str] = ()  # of the attribute
+    input: int | None = None  # is given
+    computed_input: int | None = None  # no constant
+    output: int | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +71,8 @@ class Target:
     one_type: frozenset[str] = field(default_factory=frozenset)  # ops whose float operands must all agree
     widens: frozenset[str] = frozenset()  # types that it computes in float32 where it has no kernel for them
     fallback: "Target | None" = None  # where a node with no kernel runs instead
+    compute_capability: Mapping[str, float] = field(default_factory=dict)  # the least that a GPU needs, by type
+    refuses: tuple[Refusal, ...] = ()
     warnings: tuple[str, ...] = ()  # about entries that can never match
 
     def has_kernel(self, kind: str, since: int, types: Mapping[str, str]) -> bool:
@@ -94,6 +126,10 @@ def _check(table: Any) -> None:
     check_table(table, _TARGET, required=["name", "source", "max_opset"])
     if table.get("fallback", RUNTIMES[0]) not in RUNTIMES:
         raise Error(f"'fallback' must be one of {', '.join(RUNTIMES)}")
+    capabilities = table.get("compute_capability", {})
+    check_table(capabilities, dict.fromkeys(capabilities, REAL))
+    for refusal in table.get("refuses", ()):
+        check_table(refusal, _REFUSAL, required=["what"])
     kernels = table.get("kernels", {})
     for entries in check_table(kernels, dict.fromkeys(kernels, TABLES)).values():
         for entry in entries:
@@ -112,4 +148,6 @@ def _target(table: dict[str, Any]) -> Target:
         one_type=frozenset(table.get("one_type", ())),
         widens=frozenset(table.get("widens", ())),
         fallback=_built_in(table["fallback"]) if "fallback" in table else None,
+        compute_capability=table.get("compute_capability", {}),
+        refuses=tuple(Refusal(**entry) for entry in table.get("refuses", ())),
     )

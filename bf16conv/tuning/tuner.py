@@ -125,6 +125,7 @@ class _Tuner:
         chosen = search.best() or min(search.trials.values(), key=lambda trial: trial.result.excess, default=None)
         last = self._attempt(_keeping(base.options, chosen.moves, search.moves)) if chosen and chosen.moves else first
         found = self._summary(last, self._outcome(search, last, stopped), tuple(summary.curve(search, chosen)))
+        found = replace(found, was_cut_short=bool(stopped))
         return last, self._with_trial(found, search, chosen, stopped) if chosen else found
 
     def _search(self, base: Converted) -> tuple[Search, str]:
@@ -169,7 +170,9 @@ class _Tuner:
         if self._check.data is None:
             warnings.append("it was tuned on synthetic inputs, which says little about real ones")
         elif len(self._batches) < _ENOUGH_BATCHES:
-            warnings.append(f"it was tuned on only {len(self._batches)} batch(es), and may not hold on others")
+            warnings.append(
+                f"it was tuned on only {len(self._batches)} batch(es), and may not hold on others; give more"
+            )
         if result.meets and result.excess * (1 + result.margin / 2) > 1:
             warnings.append("the plan leaves less margin than the spread of the data calls for; give more data or time")
         return TuningSummary(

@@ -14,7 +14,7 @@ _QUANTIZED = "quantized by"
 def find(hazards: Hazards) -> None:
     for vertex in hazards.flow.vertices:
         if vertex.node.inserted and vertex.kind not in CASTS:
-            hazards.pin(vertex, Reason("a clamp that an earlier conversion added"))
+            hazards.pin(vertex, Reason("added by an earlier conversion"))
         elif exact := _exact_use(vertex):
             reason = Reason.at(exact.what, vertex.node)
             if not facts(vertex.kind).side_inputs:  # those have types of their own, so the op may still be narrow

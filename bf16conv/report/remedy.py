@@ -1,0 +1,97 @@
+"""The next step after a verdict: where more float32 would help, one whole command that mends the model."""
+
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from bf16conv.compare.blame import Culprit
+from bf16conv.compare.findings import WARN_ABOVE, excess, has_hidden_loss
+from bf16conv.flags import PLACEHOLDERS, Flag
+from bf16conv.model.graph import IN_MEMORY
+from bf16conv.report.content import Content, FolderContent
+from bf16conv.report.wording import percent
+
+_HEADROOM = 0.8  # what a culprit's flags leave is an estimate, from one batch
+_FORCING = {"--force-bf16", "--force-narrow"}
+
+
+@dataclass(frozen=True)
+class Remedy:
+    advice: str
+    command: str | None = None
+    runs_as_it_is: bool = False  # not if the model or the data exists only inside a program
+
+
+def remedy(report: Content | FolderContent) -> Remedy:
+    reports = list(report.models.values()) if isinstance(report, FolderContent) else [report]
+    if report.verdict == "pass":
+        if any(each.verification.synthetic for each in reports):
+            return Remedy("Check it on real inputs before you deploy it: run the same command with --data PATH.")
+        return Remedy("Nothing needs mending. Deploy it, and time it there with bf16conv bench.")
+    worst = next(filter(_is_inaccurate, reports), None)
+    if not worst:
+        return Remedy("Do what the findings say; keeping more nodes in float32 would not end them.")
+    conversion, checked = worst.conversion, worst.verification
+    flags = [*(conversion.flags if conversion else [("--dtype", "float16")] * (checked.dtype == "float16"))]
+    flags += checked.flags
+    paths = report if isinstance(report, FolderContent) else checked
+    if report is worst and (culprits := _enough_culprits(worst)):
+        flags += [("--keep-fp32", selector) for culprit in culprits for selector in culprit.keep_fp32]
+        advice = f"Keep the nodes to blame in float32, which should leave about {percent(culprits[-1].rel_l2_after)}."
+    elif found := _by_tuning(worst, flags):
+        advice, flags = found
+    else:
+        return Remedy("No 16-bit plan meets this tolerance. Loosen it, or deploy the original.")
+    source = "MODEL.onnx" if paths.original == IN_MEMORY else paths.original
+    is_whole = source == paths.original and not any(flag[-1] in PLACEHOLDERS.values() for flag in flags)
+    advice += "" if is_whole else " Put your own files for the words in capitals."
+    written = paths.converted if conversion and conversion.sizes else _beside(source)
+    return Remedy(advice, _command(source, written, flags), is_whole)
+
+
+def _is_inaccurate(report: Content) -> bool:
+    gate, found = report.verification.gate, report.comparison
+    if report.verdict == "pass" or not (found.outputs or found.crash):
+        return False
+    too_far = not gate.is_set and (gate.worst(found.outputs) or 0) > WARN_ABOVE
+    return too_far or excess(gate, found) > 1
+
+
+def _enough_culprits(report: Content) -> Sequence[Culprit]:
+    """The first few, if their flags alone meet the tolerance. Blame sees only one step's relative error."""
+    gate, found = report.verification.gate, report.comparison
+    if report.tuning or gate.metric != "rel_l2" or gate.closeness or found.steps or has_hidden_loss(gate, found):
+        return ()
+    limit = _HEADROOM * min(gate.limits.values(), default=WARN_ABOVE)
+    for count, culprit in enumerate(found.culprits, 1):
+        if culprit.rel_l2_after is not None and culprit.rel_l2_after <= limit:
+            return found.culprits[:count]
+    return ()
+
+
+def _by_tuning(report: Content, flags: list[Flag]) -> tuple[str, list[Flag]] | None:
+    advice = "Let the search find the nodes to keep in float32"
+    free = [flag for flag in flags if flag[0] not in _FORCING]
+    if free != flags:
+        advice += ", with no node forced"
+    elif report.tuning and report.tuning.was_cut_short:
+        advice += ", with no time limit"
+    elif report.tuning:
+        if report.conversion and report.conversion.dtype == "float16":
+            return None
+        advice = "Search again in float16, which has three more bits of precision"
+        free = [*(flag for flag in flags if flag[0] != "--dtype"), ("--dtype", "float16")]
+    tolerance = [] if report.verification.gate.limits else [("--tolerance", str(WARN_ABOVE))]
+    return f"{advice}.", [*free, ("--tune",), *tolerance]
+
+
+def _beside(source: str) -> str:
+    """The other model may be another tool's, so it is not written over."""
+    path = Path(source)
+    return f"{path.with_suffix('')}.mended.onnx" if path.suffix == ".onnx" else f"{path.absolute()}.mended"
+
+
+def _command(source: str, written: str, flags: Iterable[Flag]) -> str:
+    words = (word for flag in dict.fromkeys(flags) for word in flag)
+    return shlex.join(["bf16conv", "convert", "./" * source.startswith("-") + source, "-o", written, *words])
