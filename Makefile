@@ -1,7 +1,8 @@
 PYTHON ?= python3
 VENVS ?= .venvs
+QUICK = api blame data decoders external_data float16 folding promises report rewrite rules structure verdict
 
-.PHONY: demo test lint
+.PHONY: demo test test-lowest lint
 
 demo: $(VENVS)/cpu/ready
 	mkdir -p build
@@ -11,11 +12,19 @@ demo: $(VENVS)/cpu/ready
 test: $(VENVS)/test/ready
 	$(VENVS)/test/bin/pytest -n auto
 
+test-lowest: $(VENVS)/lowest/ready
+	$(VENVS)/lowest/bin/pytest -n auto $(QUICK:%=tests/test_%.py)
+
 lint: $(VENVS)/test/ready
 	$(VENVS)/test/bin/ruff check .
 	$(VENVS)/test/bin/ruff format --check .
 	$(VENVS)/test/bin/mypy
 	$(VENVS)/test/bin/lint-imports --no-cache
+
+$(VENVS)/lowest/ready: pyproject.toml tests/lowest.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --constraint tests/lowest.txt --editable '.[cpu]' pytest pytest-xdist
+	touch $@
 
 # An environment is named for the extra that it installs.
 $(VENVS)/%/ready: pyproject.toml

@@ -8,6 +8,7 @@ import math
 import os
 import re
 import shutil
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -23,12 +24,15 @@ def check_writable(path: Path, inputs: Iterable[Path] = ()) -> None:
     if os.path.isdir(path):
         raise Error(f"{path}: is a folder; give a file name")
     check_folder(path)
-    if os.path.exists(path):
-        if not path.is_file():
-            raise Error(f"{path}: is not a regular file")
-        for source in inputs:
-            if source.exists() and path.samefile(source):
-                raise Error(f"{path}: would overwrite the input {source}")
+    try:
+        found = path.stat()  # once, since another save may be swapping the file
+    except OSError:
+        return
+    if not stat.S_ISREG(found.st_mode):
+        raise Error(f"{path}: is not a regular file")
+    for source in inputs:
+        if source.exists() and os.path.samestat(found, source.stat()):
+            raise Error(f"{path}: would overwrite the input {source}")
 
 
 def check_folder(path: Path) -> None:

@@ -99,8 +99,9 @@ def build_tensorrt(path: str, samples: Samples, capability: str = "SM89") -> str
     config.set_compute_capability(getattr(trt.ComputeCapability, capability), 0)
     for tensor in map(network.get_input, range(network.num_inputs)):
         if tensor.name not in samples:
-            raise Unavailable
-        if tensor.is_shape_tensor:
+            if tensor.is_shape_tensor or -1 in tensor.shape:
+                raise Unavailable
+        elif tensor.is_shape_tensor:
             profile.set_shape_input(tensor.name, *[samples[tensor.name]["values"]] * 3)
         else:
             profile.set_shape(tensor.name, *[samples[tensor.name]["shape"]] * 3)

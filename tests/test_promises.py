@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import tomllib
 from pathlib import Path
 
 from helpers import between_matmuls, convert, precisions
@@ -9,6 +10,7 @@ from helpers import between_matmuls, convert, precisions
 import bf16conv
 from bf16conv.cli import main
 
+ROOT = Path(__file__).parent.parent
 STORED = Path(__file__).parent / "stored" / "version_1"  # as release 0.1.0 wrote them
 DIGITS = Path(__file__).parent.parent / "examples" / "digits"
 PLANNING = "preset rules keep_fp32 force_bf16 bf16_io target expand_rnn"
@@ -101,3 +103,30 @@ def test_a_report_has_every_key_of_version_1():
     options = {"target": STORED / "target.json", "keep_fp32": "relu2", "layers": True}
     today = bf16conv.tune(DIGITS / "model.onnx", data=DIGITS / "data", tolerance=0.002, **options).report.to_dict()
     assert kinds_by_path(json.loads((STORED / "report.json").read_text())) <= kinds_by_path(today)
+
+
+def test_the_lowest_tested_versions_are_the_declared_floors():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    floors = dict(need.split(">=") for need in (*project["dependencies"], *project["optional-dependencies"]["cpu"]))
+    pins = dict(line.split("==") for line in (ROOT / "tests" / "lowest.txt").read_text().splitlines()[1:])
+    assert pins.keys() == floors.keys()
+    assert all(f"{pins[name]}.".startswith(f"{floor}.") for name, floor in floors.items())
+
+
+def test_what_was_added_after_the_first_release():
+    planning = "dtype force_narrow narrow_all_io narrow_io no_fold"
+    checking = "dims labels outputs carry steps generate"
+    added = {"convert": f"{planning} data kernels", "diff": checking, "tune": f"{planning} {checking}"}
+    added |= {"Session": "engine rules kernels", "NodeInfo": "input_shapes output_shapes weight_elements"}
+    for name, keywords in added.items():
+        assert inspect.signature(getattr(bf16conv, name)).parameters.keys() >= set(keywords.split())
+    checking = checking.replace("dims", "dim")
+    commands = {
+        "convert": f"{planning} {checking}",
+        "diff": checking,
+        "explain": f"{planning} json",
+        "bench": "dim json",
+    }
+    for name, words in commands.items():
+        offered = {flag for option in main.commands[name].params for flag in option.opts}
+        assert offered >= {f"--{word.replace('_', '-')}" for word in (*words.split(), "verbose")}

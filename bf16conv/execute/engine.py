@@ -114,6 +114,9 @@ class Engine:
         if node.kind == "RoiAlign" and node.version < 16:  # onnx.reference would apply opset 16's default
             node = replace(node, version=16, attributes=dict(node.attributes))
             node.set("coordinate_transformation_mode", "output_half_pixel")
+        if node.kind == "GridSample" and node.get("mode", "").startswith("bi"):  # older ones know only the new names
+            node = replace(node, version=20, attributes=dict(node.attributes))
+            node.set("mode", node.get("mode").removeprefix("bi"))
         # It has no DequantizeLinear before opset 19, which only added types.
         opset = max(node.version, 19) if node.kind == "DequantizeLinear" else node.version
         try:

@@ -135,7 +135,7 @@ def copy_fields(source: Message, target: Message, *, but: set[str]) -> None:
     for descriptor, content in source.ListFields():
         if descriptor.name in but:
             continue
-        if descriptor.is_repeated:
+        if hasattr(content, "extend"):  # repeated; protobuf's versions share no other way to ask
             getattr(target, descriptor.name).extend(content)
         else:
             setattr(
