@@ -1,6 +1,7 @@
 """Write a made-up model that is large in one way.
 
 python benchmarks/generate.py chain|fan NODES PATH
+python benchmarks/generate.py branches BRANCHES PATH
 python benchmarks/generate.py lopsided|layers LAYERS PATH
 """
 
@@ -33,6 +34,22 @@ def many_nodes(count: int, *, fan: bool) -> onnx.ModelProto:
     return model(nodes, 32, [onnx.numpy_helper.from_array(np.eye(32, dtype=np.float32), "w")])
 
 
+def branches(count: int) -> onnx.ModelProto:
+    """Four nodes each, side by side, with weights of their own."""
+    rng, nodes, weights = np.random.default_rng(0), [], list[TensorProto]()
+    for i in range(count):
+        weights += (
+            onnx.numpy_helper.from_array(rng.standard_normal((32, 32), np.float32) / 6, f"{w}{i}") for w in "uv"
+        )
+        nodes += [
+            helper.make_node("MatMul", ["h0", f"u{i}"], [f"a{i}"]),
+            helper.make_node("Relu", [f"a{i}"], [f"b{i}"]),
+            helper.make_node("MatMul", [f"b{i}", f"v{i}"], [f"c{i}"]),
+            helper.make_node("Elu", [f"c{i}"], [f"d{i}"]),
+        ]
+    return model([*nodes, helper.make_node("Concat", [f"d{i}" for i in range(count)], ["y"], axis=1)], 32, weights)
+
+
 def heavy(columns: list[int], data: Path) -> onnx.ModelProto:
     rng, weights = np.random.default_rng(0), []
     with data.open("wb") as file:
@@ -51,6 +68,8 @@ def heavy(columns: list[int], data: Path) -> onnx.ModelProto:
 def main(kind: str, count: int, path: Path) -> None:
     if kind in {"chain", "fan"}:
         made = many_nodes(count, fan=kind == "fan")
+    elif kind == "branches":
+        made = branches(count)
     else:
         made = heavy([WIDTH] * count + [TABLE_ROWS] * (kind == "lopsided"), path.with_suffix(".data"))
     path.write_bytes(made.SerializeToString())

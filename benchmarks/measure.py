@@ -6,12 +6,12 @@ import statistics
 import subprocess
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 Command = Sequence[object]
-PATIENCE = 300  # seconds
-QUIET = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+PATIENCE = 600  # seconds
+ENVIRONMENT = os.environ | {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 
 @dataclass(frozen=True)
@@ -24,16 +24,18 @@ class Cost:
         return f"{'fails after ' if self.failed else ''}{self.seconds:.2f} s, {self.megabytes:,.0f} MB"
 
 
-def cost(command: Command) -> Cost:
-    """A child's peak starts at its parent's, so the caller must stay small."""
+def cost(command: Command, allowed: Collection[int] = (0,)) -> Cost:
+    """A child's peak starts at its parent's, so the caller must stay small. `allowed` are exit codes."""
     start = time.perf_counter()
     child = subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=os.environ | QUIET
+        list(map(str, command)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, env=ENVIRONMENT
     )
     (watchdog := threading.Timer(PATIENCE, os.kill, [child.pid, signal.SIGKILL])).start()
     _, status, usage = os.wait4(child.pid, 0)
     watchdog.cancel()
-    return Cost(time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, status != 0)
+    return Cost(
+        time.perf_counter() - start, usage.ru_maxrss * 1024 / 1e6, os.waitstatus_to_exitcode(status) not in allowed
+    )
 
 
 def side_by_side(commands: Mapping[str, Command], rounds: int) -> dict[str, Cost]:
@@ -47,9 +49,3 @@ def side_by_side(commands: Mapping[str, Command], rounds: int) -> dict[str, Cost
         )
         for name in commands
     }
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"\n| {' | '.join(header)} |\n{'|---' * len(header)}|")
-    for row in rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)

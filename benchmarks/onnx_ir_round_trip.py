@@ -13,7 +13,7 @@ def ours(path: Path, out: Path) -> None:
     from bf16conv.model.save import save
 
     model = load(path)
-    save(model, out, external=any(weight.file for weight in model.weights()))
+    save(model, out, external=any(weight.is_external for weight in model.weights()))
 
 
 def onnx_ir(path: Path, out: Path) -> None:

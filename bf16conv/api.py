@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import onnx
 
 from bf16conv.arguments import check_arguments
+from bf16conv.collector import collector_paused
 from bf16conv.compare.gate import Tolerance
 from bf16conv.compare.task import Score
 from bf16conv.conversion import Conversion, Tuning, opened
-from bf16conv.converted import Converted, collector_paused
+from bf16conv.converted import Converted
 from bf16conv.errors import Error
 from bf16conv.execute.batches import fit
 from bf16conv.execute.carrier import from_carrier

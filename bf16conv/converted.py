@@ -1,15 +1,14 @@
 """One conversion from end to end, and the figures that describe it."""
 
-import gc
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 from bf16conv import __version__
+from bf16conv.collector import collector_paused
 from bf16conv.frozen import FrozenDict
 from bf16conv.model.graph import FLOAT, Model, present
 from bf16conv.model.ops import HEAVY
@@ -33,22 +32,9 @@ _log = logging.getLogger(__name__)
 Work = Mapping[str, int]  # multiply-adds by node id
 
 
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A linked model is a great many objects that all stay alive; collecting meanwhile only scans them again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 @dataclass(frozen=True)
 class Converted:
     prepared: Prepared
-    planner: Planner
     model: Model
     ranges: tuple[Range, ...] | None = None  # if they were measured
 
@@ -56,7 +42,7 @@ class Converted:
     def of(cls, original: Model, options: Options) -> "Converted":
         with collector_paused():
             prepared = prepare(original, options)
-            planner = Planner(prepared.analysis, options)
+            planner = prepared.planner
             if _log.isEnabledFor(logging.DEBUG):
                 for node, ruling in planner.rulings.items():
                     _log.debug("%s (%s): %s, %s", node.id, node.op, *ruling)
@@ -68,7 +54,11 @@ class Converted:
                 "rewrite: %d values are %s, and every type checks", len(planner.assignment.values), options.format
             )
         made_with = {"version": __version__, "dtype": options.format.name, "target": options.target.name}
-        return cls(prepared, planner, replace(model, metadata={f"bf16conv.{k}": text for k, text in made_with.items()}))
+        return cls(prepared, replace(model, metadata={f"bf16conv.{k}": text for k, text in made_with.items()}))
+
+    @property
+    def planner(self) -> Planner:
+        return self.prepared.planner
 
     @property
     def options(self) -> Options:
@@ -101,7 +91,7 @@ class Converted:
 
     def save(self, path: Path, external: bool | None, edited: Model | None = None) -> list[Path]:
         """By default, the weights lie where the original's did."""
-        if external is None and any(weight.file for weight in self.model.weights()):
+        if external is None and any(weight.is_external for weight in self.model.weights()):
             external = True
         return save(edited or self.model, path, external=external, inputs=self.files())
 
@@ -154,8 +144,9 @@ class Converted:
     def _runtimes(self) -> Iterator[RuntimeFit]:
         target, format = self.options.target, self.options.format
         is_narrow = any(value.format is format for value in self.model.values())
-        for runtime in [target] if target.kernels is not None else map(load_target, RUNTIMES):
-            stop = what_stops(self.model, self.prepared.original.opset, runtime, format)
+        runtimes = [target] if target.kernels is not None else [*map(load_target, RUNTIMES)]
+        stops = what_stops(self.model, self.prepared.original.opset, runtimes, format)
+        for runtime, stop in zip(runtimes, stops, strict=True):
             yield RuntimeFit(
                 name=runtime.name,
                 stopped_by=stop.what if stop else None,

@@ -8,8 +8,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bf16conv.collector import collector_paused
 from bf16conv.compare.timing import interleaved
-from bf16conv.converted import Converted, collector_paused
+from bf16conv.converted import Converted
 from bf16conv.errors import Error, ExecutionError, NoKernelError
 from bf16conv.execute.native import OpenVinoRunner, OrtRunner, cpu_has_bf16
 from bf16conv.execute.runner import Runs
@@ -47,7 +48,8 @@ class Destinations:
             raise Error(f"{max(taken, key=taken.count)}: is named for two outputs")
 
     def write(self, content: Content | FolderContent) -> None:
-        self.write_json(as_json(content) if isinstance(content, Content) else folder_as_json(content))
+        if self.json:
+            self.write_json(as_json(content) if isinstance(content, Content) else folder_as_json(content))
         if self.html:
             from bf16conv.report.page import render
 
@@ -70,7 +72,7 @@ class Job:
 
 def convert_file(path: Path, options: Options, check: Check, to: Destinations, job: Job) -> Content:
     with collector_paused():
-        model = load(path, options.user.ops)
+        model = load(path, options.user.ops, in_place=True)
     to.check([*model.files(), *options.files()], check)
     to.write(content := convert_model(model, options, check, to, job))
     return content
@@ -92,7 +94,7 @@ def convert_model(model: Model, options: Options, check: Check, to: Destinations
             tuned.save_rules(to.rules)
         content = tuned.content(written=to.model, sizes=sizes)
     elif job.verifies:
-        checked = _verify_written(model, load(to.model, options.user.ops), check)
+        checked = _verify_written(model, load(to.model, options.user.ops, in_place=True), check)
         content = Content(checked, converted.summary(sizes=sizes))
     else:
         checked = unverified(model.label, str(to.model), check.gate, "--no-verify was given")
@@ -115,7 +117,7 @@ def _size(files: Iterable[Path]) -> int:
 
 def diff_files(fp32: Path, bf16: Path, rules: Iterable[Path], check: Check, to: Destinations) -> Content:
     declared = read_rules(rules).ops
-    original, converted = load(fp32, declared), load(bf16, declared)
+    original, converted = load(fp32, declared, in_place=True), load(bf16, declared, in_place=True)
     to.check([*original.files(), *converted.files(), *rules], check)
     content = Content(verify(original, converted, check))
     to.write(content)
@@ -127,7 +129,7 @@ def explain_file(
 ) -> tuple[list[Decision], tuple[str, ...]]:
     """The decisions for the nodes that match any glob, or for all, and the conversion's notes."""
     with collector_paused():
-        converted = Converted.of(load(path, options.user.ops), options)
+        converted = Converted.of(load(path, options.user.ops, in_place=True), options)
     to.check(converted.files(), Check())
     selection = converted.prepared.analysis.selection
     selection.check("--filter", globs)

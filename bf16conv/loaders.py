@@ -93,7 +93,8 @@ def build_tensorrt(path: str, samples: Samples, capability: str = "SM89") -> str
     network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
     parser = trt.OnnxParser(network, logger)
     if not parser.parse_from_file(path):
-        raise RuntimeError(parser.get_error(0).desc())
+        error = parser.get_error(0)
+        raise RuntimeError(f"{error.node_operator()}: {error.desc()}".removeprefix(": "))
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     config.num_compute_capabilities = 1
     config.set_compute_capability(getattr(trt.ComputeCapability, capability), 0)

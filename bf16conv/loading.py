@@ -13,7 +13,8 @@ from bf16conv import loaders, progress
 from bf16conv.errors import brief
 from bf16conv.report.content import Content, RuntimeFit
 
-_PATIENCE = 120  # seconds; after that, the table's word stands
+# Seconds, after which the table's word stands: for the target, and for a runtime that the user did not ask about.
+_PATIENCE, _IN_PASSING = 120, 10
 
 
 def with_loads(content: Content, original: Path | None, written: Path) -> Content:
@@ -23,13 +24,14 @@ def with_loads(content: Content, original: Path | None, written: Path) -> Conten
     def tried(fit: RuntimeFit) -> tuple[RuntimeFit, str | None]:
         """With a warning if the conversion is what its own target refuses."""
         is_target = fit.name == summary.target
-        outcome = _load(fit.name, written, samples) if is_target or not fit.stopped_by else {}
+        seconds = _PATIENCE if is_target else _IN_PASSING
+        outcome = _load(fit.name, written, samples, seconds) if is_target or not fit.stopped_by else {}
         if "version" in outcome:
             return replace(fit, stopped_by=None, target_helps=False, loaded_in=outcome["version"]), None
         if "refusal" not in outcome:
             return fit, None
         refusal = brief(RuntimeError(outcome["refusal"]))
-        before = _load(fit.name, original, samples) if original else {}
+        before = _load(fit.name, original, samples, seconds) if original else {}
         refusal += " (it refuses the original too)" * ("refusal" in before)
         warning = f"{fit.name} loads the original, and refuses the result: {refusal}"
         fit = replace(fit, stopped_by=fit.stopped_by or refusal, refusal=refusal, target_helps="version" in before)
@@ -42,13 +44,13 @@ def with_loads(content: Content, original: Path | None, written: Path) -> Conten
     return replace(content, conversion=loaded)
 
 
-def _load(runtime: str, path: Path, samples: loaders.Samples) -> dict[str, str]:
+def _load(runtime: str, path: Path, samples: loaders.Samples, seconds: float) -> dict[str, str]:
     """In a process of its own, which may crash. Empty if nothing was learnt."""
     if runtime not in loaders.LOADERS or not importlib.util.find_spec(loaders.LOADERS[runtime][0]):
         return {}
     command = [sys.executable, "-P", loaders.__file__, runtime, str(path.absolute())]
     try:
-        done = subprocess.run(command, input=json.dumps(dict(samples)).encode(), capture_output=True, timeout=_PATIENCE)
+        done = subprocess.run(command, input=json.dumps(dict(samples)).encode(), capture_output=True, timeout=seconds)
     except subprocess.TimeoutExpired:
         return {}
     if done.returncode in {-signal.SIGSEGV, -signal.SIGABRT, -signal.SIGFPE}:

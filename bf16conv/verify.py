@@ -150,8 +150,8 @@ class Check:
         """One for all the models of a comparison, which share its kernels."""
         return Engine(None if self.engine == "openvino" else self.engine, self.kernels)
 
-    def runner(self, model: Model) -> Runs:
-        return OpenVinoRunner(model) if self.engine == "openvino" else Runner(model, self.emulator)
+    def runner(self, model: Model, shared: dict[object, Any] | None = None) -> Runs:
+        return OpenVinoRunner(model) if self.engine == "openvino" else Runner(model, self.emulator, shared)
 
     def reference(self, original: Model) -> Runs:
         """The original in float32, whatever 16-bit types it has itself."""

@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from helpers import ENGINES, carelessly, convert, mlp, parse, plain_run, randn, weight
+from helpers import ENGINES, carelessly, convert, mlp, parse, plain_run, randn, rounded, weight
 
 import bf16conv
 
@@ -122,3 +122,17 @@ def test_memory_does_not_grow_with_the_batches():
         return highest
 
     assert peak(4) * 1.2 > peak(40)
+
+
+@pytest.mark.parametrize("poison", [0, np.nan, -3e38])
+def test_a_large_layers_figures_are_those_of_float64(poison):
+    x = randn(300, 512) + 3
+    x[7, 7] += poison
+    model = parse("(float[300, 512] x) => (float[300, 512] y) { y = Abs (x) }")
+    (layer,) = bf16conv.diff(model, carelessly(model), data={"x": x}, layers=True).layers
+    kept = np.abs(x[np.abs(x) < 1e9]).astype(np.float64)
+    errors = rounded(kept) - kept
+    assert layer.rel_l2 == pytest.approx(np.linalg.norm(errors) / np.linalg.norm(kept), rel=1e-4)
+    assert layer.max_abs == pytest.approx(np.abs(errors).max())
+    expected = {"mean": kept.mean(), "std": kept.std(), "min": kept.min(), "max": kept.max()}
+    assert dict(layer.fp32) == pytest.approx(expected, rel=1e-4)

@@ -19,6 +19,7 @@ from helpers import (
 )
 
 import bf16conv
+from bf16conv.model.load import load
 
 LAYOUTS = {
     "single file": {},
@@ -101,3 +102,31 @@ def test_no_pass_recurses_along_a_chain():
     result = bf16conv.convert(model)
     assert ops(result.model)["Cast"] == 2
     assert bf16conv.diff(model, result).passed
+
+
+@pytest.mark.parametrize("as_numbers", [False, True])
+def test_weights_left_in_the_file_give_the_same_bytes(as_numbers, tmp_path):
+    text = "(float[4, 96] x) => (float[4, 96] y) { a = MatMul (x, u)  b = Add (a, small)  y = MatMul (b, v) }"
+    model = parse(text, u=weight(96, 96), small=weight(96), v=weight(96, 96, seed=1))
+    if as_numbers:  # the second initializer that is large then has no raw bytes, which must not shift the others
+        model.graph.initializer[0].CopyFrom(onnx.helper.make_tensor("u", 1, [96, 96], weight(96, 96).ravel()))
+    path = saved(model, tmp_path / "m.onnx")
+    assert [bool(w.file) for w in load(path, in_place=True).weights()] == [not as_numbers, False, True]
+    assert cli("convert", path).exit_code == 0
+    assert (tmp_path / "m.bf16.onnx").read_bytes() == bf16conv.convert(model).model.SerializeToString()
+    assert not (tmp_path / "m.bf16.onnx.data").exists()
+
+
+def test_a_file_cut_inside_a_weight_is_refused(tmp_path):
+    path = saved(
+        parse("(float[4, 96] x) => (float[4, 96] y) { y = MatMul (x, u) }", u=weight(96, 96)), tmp_path / "m.onnx"
+    )
+    path.write_bytes(path.read_bytes()[:20_000])
+    assert_refused(cli("convert", path), "truncated")
+
+
+def test_a_conversion_in_python_outlives_its_single_file(tmp_path):
+    model = parse("(float[4, 96] x) => (float[4, 96] y) { y = MatMul (x, u) }", u=weight(96, 96))
+    result = bf16conv.convert(path := saved(model, tmp_path / "m.onnx"))
+    path.unlink()
+    assert result.model == bf16conv.convert(model).model

@@ -9,7 +9,7 @@ import click
 
 import bf16conv
 from bf16conv.cli import options
-from bf16conv.cli.shell import Commands, working
+from bf16conv.cli.shell import Commands, keeping_everything, working
 from bf16conv.errors import Error
 from bf16conv.rulebook.choices import DTYPES
 
@@ -57,6 +57,8 @@ def convert(
     **given: Any,
 ) -> None:
     """Convert MODEL, a file or an export folder, then verify what was written."""
+    if no_verify and not os.path.isdir(model):
+        click.get_current_context().with_resource(keeping_everything())
     from bf16conv import jobs
     from bf16conv.folders.jobs import convert_folder
     from bf16conv.options import resolve_options

@@ -1,5 +1,6 @@
 """How a command meets the terminal: errors, exit codes and progress bars."""
 
+import gc
 import io
 import logging
 import signal
@@ -13,6 +14,7 @@ from typing import Any
 import click
 
 from bf16conv import progress
+from bf16conv.collector import collector_paused
 from bf16conv.errors import Error, printable
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
@@ -52,6 +54,16 @@ def working() -> Iterator[None]:
                 stack.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
         stack.enter_context(progress.listening(_Bar(stack) if sys.stderr.isatty() else _Lines()))
         yield
+
+
+@contextmanager
+def keeping_everything() -> Iterator[None]:
+    """For a job whose objects all live until the process ends: no collection scans them, now or at the exit."""
+    with collector_paused():
+        try:
+            yield
+        finally:
+            gc.freeze()
 
 
 class _Echo(logging.Handler):

@@ -4,9 +4,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from bf16conv import progress
 from bf16conv.compare.effects import Prober
-from bf16conv.compare.rounding import Rounding
-from bf16conv.model.graph import Model, Node
-from bf16conv.model.ops import HEAVY
+from bf16conv.compare.rounding import Rounding, Sites
+from bf16conv.model.graph import Model, Node, Value
+from bf16conv.model.ops import HEAVY, MOVERS
 
 _FIXED, _TRIED = 5, 32
 _SLACK = 1.1  # the leading fixes end where the error comes this near to its least
@@ -46,12 +46,22 @@ class Fixer:
 
     def _error(self, kept: Collection[Node]) -> float:
         exact, overrides = set(kept), {}
+        rounded: set[Value | None] = set()
         for rounding in self._roundings:
             node = rounding.node
             makers = {value.producer for value in rounding.values(rounding.inherited.inputs)} - self._stored
             if rounding.outputs and node.kind not in HEAVY and makers and makers <= exact:
                 exact.add(node)  # a light node has nothing left to follow
             if node not in exact and node not in self._stored:
-                sites = rounding.own | rounding.inherited if rounding.outputs else rounding.own
-                overrides[node] = rounding.override(sites)
+                overrides[node] = rounding.override(_needed(rounding, rounded))
+                rounded.update(node.outputs[index] for index in rounding.outputs.outputs)
         return self._prober.run([overrides])[0]
+
+
+def _needed(rounding: Rounding, rounded: Collection[Value | None]) -> Sites:
+    """Where a node rounds, less what is rounded already: that would cost as much again, and change nothing."""
+    if not rounding.outputs:
+        return rounding.own
+    node = rounding.node
+    inherited = Sites(frozenset(index for index in rounding.inherited.inputs if node.inputs[index] not in rounded))
+    return inherited | (rounding.weights | rounding.inputs if node.kind in MOVERS else rounding.own)

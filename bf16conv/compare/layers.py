@@ -63,12 +63,14 @@ class Layers:
                     if value not in self._differences:
                         self._differences[value] = Difference(interior=True)
                     difference = self._differences[value]
-                    difference.add(waiting[twin].popleft(), held)
+                    expected = waiting[twin].popleft()
+                    if not difference.elements or not self.converted.is_steady(node):
+                        difference.add(expected, held)
                     self._note_non_finite(difference, twin.producer)
         deque(ahead, maxlen=0)
         # The verdict must not rest on our own folding.
-        expected = self._unfolded.run(feed) if self._unfolded else self.original.finish(first)
-        return expected, self.converted.finish(second)
+        results = self._unfolded.run(feed) if self._unfolded else self.original.finish(first)
+        return results, self.converted.finish(second)
 
     def first_non_finite(self, *, broke_an_output: bool) -> Node | None:
         """A mask that became infinite does no harm, unless a NaN comes of it or it reaches an output."""

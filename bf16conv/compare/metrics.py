@@ -14,6 +14,8 @@ from bf16conv.frozen import FrozenDict
 from bf16conv.numerics import BFLOAT16, FLOAT16, SURELY_A_MASK, Array, is_real, widen
 
 _CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and BLAS starts no threads for them
+_LONG_CHUNK, _ROW = 1 << 16, 512
+_ONES = np.ones(_ROW, np.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -141,8 +143,31 @@ class Difference:
                 return
         a, b = a.reshape(-1), b.reshape(-1)
         with np.errstate(all="ignore"):
+            if self._interior and a.dtype == b.dtype == np.float32:
+                for start in range(0, a.size, _LONG_CHUNK):
+                    self._add_layer_chunk(a[start : start + _LONG_CHUNK], b[start : start + _LONG_CHUNK])
+                return
             for start in range(0, a.size, _CHUNK):
                 self._add_chunk(a[start : start + _CHUNK], b[start : start + _CHUNK])
+
+    def _add_layer_chunk(self, a: Array, b: Array) -> None:
+        """The same in float32, which is exact enough for a table of layers. Rows of it are summed in float64."""
+        low, high = (a.min(), b.min()), (a.max(), b.max())
+        peak = max(-low[0], -low[1], *high)
+        if a.size % _ROW or not (1e-10 < peak < FLOAT16.largest and np.isfinite([low, high]).all()):
+            for start in range(0, a.size, _CHUNK):
+                self._add_chunk(a[start : start + _CHUNK], b[start : start + _CHUNK])
+            return
+        a, b = a.reshape(-1, _ROW), b.reshape(-1, _ROW)
+        error = a - b
+        self.compared += a.size
+        self.noise += _dot(error, error)
+        self._product += _dot(a, b)
+        self._largest = max(self._largest, float(error.max()), -float(error.min()))
+        for moments, values, least, most in zip((self.reference, self.other), (a, b), low, high, strict=True):
+            moments.squares += _dot(values, values)
+            moments.total += _dot(values, _ONES)
+            moments.low, moments.high = min(moments.low, float(least)), max(moments.high, float(most))
 
     def _add_chunk(self, a: Array, b: Array) -> None:
         # Past 2**53, integers that differ become one float64.
@@ -250,14 +275,23 @@ def relative_error(reference: Any, other: Any) -> float:
     """Relative L2 error of one value, and nothing else; inf for a new NaN or Inf or a changed shape."""
     if isinstance(reference, np.ndarray) and isinstance(other, np.ndarray):
         if reference.dtype == other.dtype == np.float32 and reference.shape == other.shape:
+            noise, signal, a, b = 0.0, 0.0, reference.reshape(-1), other.reshape(-1)
             with np.errstate(all="ignore"):
-                error = (reference - other).reshape(-1)
-                noise, signal = (float(np.einsum("i,i", v, v)) for v in (error, reference.reshape(-1)))
+                for start in range(0, a.size, _LONG_CHUNK):
+                    error = (part := a[start : start + _LONG_CHUNK]) - b[start : start + _LONG_CHUNK]
+                    noise, signal = (
+                        noise + float(np.einsum("i,i", error, error)),
+                        signal + float(np.einsum("i,i", part, part)),
+                    )
             if noise < 1e30 and 1e-20 < signal < 1e30:  # within what float32 sums well enough to rank by
                 return _ratio(noise, signal)
         elif not is_real(reference.dtype) and reference.shape == other.shape:
             return _ratio(float(np.count_nonzero(reference != other)), reference.size)
     return Difference(interior=True).add(reference, other)
+
+
+def _dot(rows: Array, other: Array) -> float:
+    return float(np.vecdot(rows, other).sum(dtype=np.float64))
 
 
 def _ratio(noise: float, signal: float) -> float:

@@ -89,7 +89,12 @@ def _were_changed(before: Value | None, after: Value) -> bool:
 def _result(exact: Any, format: Format) -> Any:
     """A mask that would round to infinity was saturated on its way here."""
     rounded = format.round(exact)
-    return format.round(format.saturate(exact)) if _holds_a_mask(exact[np.isinf(rounded)], format) else rounded
+    overflowed = np.isinf(rounded)
+    return (
+        format.round(format.saturate(exact))
+        if overflowed.any() and _holds_a_mask(exact[overflowed], format)
+        else rounded
+    )
 
 
 def _holds_a_mask(exact: Array, format: Format) -> bool:

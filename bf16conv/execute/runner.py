@@ -58,11 +58,12 @@ class Runs(Protocol):
 
 
 class Runner:
-    def __init__(self, model: Model, engine: Engine) -> None:
-        self.model, self.engine = model, engine
+    def __init__(self, model: Model, engine: Engine, shared: dict[object, Any] | None = None) -> None:
+        """The runners of one search's trials may have the weights that they build in common, in `shared`."""
+        self.model, self.engine, self._shared = model, engine, shared
         self.entered: set[Graph] = set()  # the bodies that have run
         self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
-        self._stored: dict[Value, Any] = {}
+        self._stored: dict[Value | None, Any] = {}
         self._kernels: dict[Node, Kernel] = {}
         self._schedules: dict[tuple[Graph, bool], list[Segment]] = {}
         # By order, since a conversion may rename a node but does not reorder it.
@@ -105,7 +106,10 @@ class Runner:
     def constant(self, value: Value) -> Any:
         if value in self._stored:
             return self._stored[value]
-        array = self._built(value)
+        if self._shared is None or not self._resident:
+            array = self._built(value)
+        elif (array := self._shared.get(key := self._recipe(value))) is None:
+            array = self._shared[key] = self._built(value)
         if self._resident or array.nbytes < 4096:
             self._stored[value] = array
             array.flags.writeable = False
@@ -116,6 +120,9 @@ class Runner:
             self._kernels[node] = self.engine.kernel(node, self._as_graph)
         return self._kernels[node]
 
+    def is_steady(self, node: Node) -> bool:
+        return node in self._steady
+
     @cached_property
     def _steady(self) -> set[Node]:
         """The nodes that only recast or rearrange a weight. Their results are kept, as the weights are."""
@@ -125,6 +132,13 @@ class Runner:
             if value and value.is_real and (value.producer in found or (value.constant and value.constant.is_large)):
                 found.add(node)
         return found
+
+    def _recipe(self, value: Value) -> object:
+        """What tells two constants apart among the conversions of one prepared model."""
+        if (node := value.producer) and node in self._steady and node.inputs[0]:
+            return node.id, value.type, self._recipe(node.inputs[0])
+        filters = value.weight.filters if value.weight else None
+        return value.name, value.type, filters and (filters.means is None, filters.bias is None)
 
     def _built(self, value: Value) -> Any:
         if (node := value.producer) and node in self._steady and node.inputs[0]:
@@ -175,6 +189,8 @@ class Runner:
             kernel = self._drawing(node, state) if node.kind in RANDOM else self.kernel(node)
             if override := state.overrides.get(node):
                 outputs = override(lambda given: run_kernel(node, kernel, given), inputs)
+            elif node in self._steady and (made := node.outputs[0]) and inputs[0] is self._stored.get(node.inputs[0]):
+                outputs = [self.constant(made)]
             else:
                 outputs = carrier.finish(node, run_kernel(node, kernel, inputs))
         state.values.update((value, held) for value, held in zip(node.outputs, outputs, strict=False) if value)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from bf16conv.converted import collector_paused
+from bf16conv.collector import collector_paused
 from bf16conv.errors import Error
 from bf16conv.files import check_writable, replacing
 from bf16conv.folders.layout import check_destination, contents
@@ -72,7 +72,7 @@ def diff_folders(original: Path, converted: Path, options: Options, check: Check
 
 def _loaded(folder: Path, names: Sequence[Path], options: Options) -> dict[Path, Model]:
     with collector_paused():
-        return {name: load(folder / name, options.user.ops) for name in names}
+        return {name: load(folder / name, options.user.ops, in_place=True) for name in names}
 
 
 def _copy(source: Path, destination: Path) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -141,20 +142,20 @@ class Graph:
         """The values that this scope defines."""
         yield from self.inputs
         yield from (value for value in self.initializers if not value.overridable)
-        for node in self.nodes:
-            yield from present(node.outputs)
+        yield from [value for node in self.nodes for value in node.outputs if value is not None]
 
     def scopes(self) -> Iterator[Graph]:
         yield self
-        for node in self.nodes:
+        for node in [node for node in self.nodes if node.bodies]:
             for body in node.bodies.values():
                 yield from body.scopes()
 
     def walk(self) -> Iterator[Node]:
         """Every node at any depth, each after its bodies."""
         for node in self.nodes:
-            for body in node.bodies.values():
-                yield from body.walk()
+            if node.bodies:
+                for body in node.bodies.values():
+                    yield from body.walk()
             yield node
 
 
@@ -182,7 +183,7 @@ class Model:
         return standard_signature(node.domain, node.op, version) or self.declared.get(node.kind)
 
     def values(self) -> Iterator[Value]:
-        return (value for scope in self.graph.scopes() for value in scope.values())
+        return chain.from_iterable(scope.values() for scope in self.graph.scopes())
 
     def weights(self) -> Iterator[Weight]:
         return (value.weight for value in self.values() if value.weight)

@@ -53,27 +53,55 @@ def _fits(type_name: str, allowed: frozenset[str]) -> bool:
 
 
 def _infer_graph(model: Model, graph: Graph) -> None:
+    known: dict[object, list[str | None]] = {}  # most nodes look like an earlier one
     for node in graph.nodes:
-        signature = model.signature(node)
-        if signature:
-            _check_form(node, signature)
-        bound = bind(node, signature) if signature else {}
-        crossing = ports(node) if node.kind in CONTROL_FLOW else []
-        _enter_bodies(node, crossing)
-        for body in node.bodies.values():
-            _infer_graph(model, body)
-        for port in crossing:
-            _leave_body(node, port)
-        if node.kind == "SequenceMap":
-            for value, made in zip(node.outputs, node.bodies["body"].outputs, strict=False):
+        look = _look(node)
+        if look in known:
+            for value, type_name in zip(node.outputs, known[look], strict=True):
                 if value:
-                    value.type = made.type and f"seq({made.type})"
-        elif not crossing:
-            _type_outputs(node, signature, bound)
-        if signature:
-            for index, value in enumerate(node.outputs):
-                if value and value.type and not _fits(value.type, signature.allowed[signature.output(index)]):
-                    raise Error(f"node {node.id!r}: {node.op} at opset {node.version} cannot make {value.type}")
+                    value.type = type_name
+            continue
+        _infer_node(model, node)
+        if look and (signature := model.signature(node)) and signature.schema and _follows_inputs(node, signature):
+            known[look] = [value.type if value else None for value in node.outputs]
+
+
+def _look(node: Node) -> object:
+    """All that decides a standard node's types, if that is little. None if it is not."""
+    inputs = [value.type if value else "" for value in node.inputs]
+    if node.bodies or node.domain or not inputs or None in inputs or node.attributes.keys() - {"to"}:
+        return None
+    to = node.attributes.get("to")
+    return node.op, node.version, to and (to.type, to.i), tuple(inputs), tuple(map(bool, node.outputs))
+
+
+def _follows_inputs(node: Node, signature: Signature) -> bool:
+    """Otherwise an output's type may rest on what the model declares of it."""
+    given = {signature.input(index) for index, value in enumerate(node.inputs) if value}
+    return node.op == "Cast" or given.issuperset(map(signature.output, range(len(node.outputs))))
+
+
+def _infer_node(model: Model, node: Node) -> None:
+    signature = model.signature(node)
+    if signature:
+        _check_form(node, signature)
+    bound = bind(node, signature) if signature else {}
+    crossing = ports(node) if node.kind in CONTROL_FLOW else []
+    _enter_bodies(node, crossing)
+    for body in node.bodies.values():
+        _infer_graph(model, body)
+    for port in crossing:
+        _leave_body(node, port)
+    if node.kind == "SequenceMap":
+        for value, made in zip(node.outputs, node.bodies["body"].outputs, strict=False):
+            if value:
+                value.type = made.type and f"seq({made.type})"
+    elif not crossing:
+        _type_outputs(node, signature, bound)
+    if signature:
+        for index, value in enumerate(node.outputs):
+            if value and value.type and not _fits(value.type, signature.allowed[signature.output(index)]):
+                raise Error(f"node {node.id!r}: {node.op} at opset {node.version} cannot make {value.type}")
 
 
 def _enter_bodies(node: Node, crossing: list[Port]) -> None:

@@ -13,6 +13,7 @@ from bf16conv.model.graph import Model
 from bf16conv.model.inference import infer_types
 from bf16conv.model.read import MAX_NESTING, Reader, opsets_of
 from bf16conv.model.signatures import declared_signatures
+from bf16conv.model.skim import Extent, skim
 from bf16conv.rulebook.files import built_in
 from bf16conv.rulebook.rules import OpDeclaration
 
@@ -27,12 +28,16 @@ _LOOKALIKES = (  # offset, leading bytes, what the file is
 
 
 def load(
-    source: StrPath | onnx.ModelProto, declarations: Iterable[OpDeclaration] = (), path: Path | None = None
+    source: StrPath | onnx.ModelProto, declarations: Iterable[OpDeclaration] = (), *, in_place: bool = False
 ) -> Model:
-    """Link and type a model. A proto is read, never changed; `path` is the file that it came from."""
-    path = path if isinstance(source, onnx.ModelProto) else Path(source)
+    """Link and type a model. A proto is read, never changed.
+
+    `in_place` leaves the weights inside a file where they are, so that file must outlive the model. A command can
+    promise that; a Python program may well delete it.
+    """
+    path = None if isinstance(source, onnx.ModelProto) else Path(source)
     try:
-        proto = source if isinstance(source, onnx.ModelProto) else _parse(Path(source))
+        proto, extents = (source, {}) if isinstance(source, onnx.ModelProto) else _parse(Path(source), in_place)
         if not proto.graph.output:
             raise Error("has no graph outputs; it is truncated, or not an ONNX model")
         if not proto.opset_import:
@@ -40,7 +45,7 @@ def load(
         for imports in (proto.opset_import, *(function.opset_import for function in proto.functions)):
             _check_opsets(opsets_of(imports))
         declared = declared_signatures([*built_in("ops").ops, *declarations])
-        reader = Reader(proto, path)
+        reader = Reader(proto, path, extents)
         model = Model(reader.read(), reader.opsets, proto, declared, path)
         infer_types(model)
     except Error as error:
@@ -59,7 +64,7 @@ def _check_opsets(opsets: dict[str, int]) -> None:
             raise Error(f"imports the impossible opset {version} of the domain {domain!r}")
 
 
-def _parse(path: Path) -> onnx.ModelProto:
+def _parse(path: Path, in_place: bool) -> tuple[onnx.ModelProto, dict[int, Extent]]:
     if os.path.isdir(path):
         raise Error("is a folder; give the .onnx file in it")
     try:
@@ -72,7 +77,7 @@ def _parse(path: Path) -> onnx.ModelProto:
                     raise Error(f"is {what}")
             if path.stat().st_size > onnx.checker.MAXIMUM_PROTOBUF:
                 raise Error("is over 2 GB, which no single ONNX file can be")
-            return onnx.ModelProto.FromString(file.read())
+            return skim(path) if in_place and path.is_file() else (onnx.ModelProto.FromString(file.read()), {})
     except OSError as error:
         raise Error(f"cannot be read: {error.strerror}") from error
     except DecodeError as error:

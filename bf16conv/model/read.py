@@ -16,6 +16,7 @@ from bf16conv.errors import Error
 from bf16conv.model.functions import Functions
 from bf16conv.model.graph import Graph, Names, Node, Value, present
 from bf16conv.model.signatures import standard_signature
+from bf16conv.model.skim import Extent
 from bf16conv.model.types import tensor_type, type_string
 from bf16conv.model.weights import Weight, open_weight
 
@@ -47,6 +48,8 @@ class _Scope:
 
     def find(self, name: str) -> Value | None:
         """A value that exists already wins over one made further on, which only an unsorted graph reads."""
+        if name in self.ready:
+            return self.ready[name]
         if not name:
             return None
         for unsorted in (False, True):
@@ -59,8 +62,8 @@ class _Scope:
 
 
 class Reader:
-    def __init__(self, proto: onnx.ModelProto, path: Path | None) -> None:
-        self._proto, self._path = proto, path
+    def __init__(self, proto: onnx.ModelProto, path: Path | None, extents: Mapping[int, Extent]) -> None:
+        self._proto, self._path, self._extents = proto, path, extents
         self.opsets = opsets_of(proto.opset_import)
         self._functions = Functions(proto)
         self._tensor_names = Names()
@@ -80,10 +83,10 @@ class Reader:
             value = self._define(info.name, scope)
             value.info, value.type, value.overridable = info, type_string(info.type), info.name in stored
             graph.inputs.append(value)
-        for tensor in proto.initializer:
+        for index, tensor in enumerate(proto.initializer):
             listed = scope.later.get(tensor.name)
             value = listed if listed and listed.overridable and not listed.weight else self._define(tensor.name, scope)
-            value.weight = open_weight(tensor, self._path)
+            value.weight = open_weight(tensor, self._path, None if scope.depth else self._extents.get(index))
             value.type = tensor_type(tensor.data_type)
             graph.initializers.append(value)
         for sparse in proto.sparse_initializer:
@@ -135,7 +138,8 @@ class Reader:
                 node = Node(node_id, op, domain, version, inputs, outputs, attributes, {}, scope.origins, proto)
                 if proto.metadata_props:
                     _recall(node, proto)
-                self._unpack_attributes(node, scope)
+                if attributes:
+                    self._unpack_attributes(node, scope)
                 into.append(node)
             scope.ready.update(zip(proto.output, outputs, strict=True))
 
@@ -271,6 +275,10 @@ def _sorted(nodes: list[Node]) -> list[Node]:
     """The nodes in an order that runs. A sorted list stays as it is."""
     waiting, entered, order = set(nodes), set(), []
     for root in nodes:
+        if root in waiting and not root.bodies and waiting.isdisjoint([v.producer for v in root.inputs if v]):
+            waiting.remove(root)
+            order.append(root)
+            continue
         stack = [(root, False)]
         while stack:
             node, ready = stack.pop()

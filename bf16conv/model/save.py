@@ -56,7 +56,7 @@ def save(model: Model, path: Path, *, external: bool | None, inputs: Sequence[Pa
 def _reads(path: Path, data: Path) -> bool:
     """Whether the model at `path` keeps weights in `data`. A file that merely has that name is not ours to remove."""
     try:
-        return data.is_file() and any(map(data.samefile, load(path).files()))
+        return data.is_file() and any(map(data.samefile, load(path, in_place=True).files()))
     except Error:
         return False
 

@@ -1,7 +1,8 @@
 """Shapes from ONNX's inference, run on a copy of the model that holds no weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import onnx
 from onnx import shape_inference
@@ -27,14 +28,20 @@ def axis_names(info: onnx.ValueInfoProto | None) -> list[str]:
 
 
 def infer_shapes(
-    model: Model, *, typical: bool = False, sizes: Mapping[str, Sequence[int]] | None = None
+    model: Model,
+    *,
+    typical: bool = False,
+    sizes: Mapping[str, Sequence[int]] | None = None,
+    of: Iterable[Value] | None = None,
 ) -> dict[Value, Shape]:
     """What follows from the inputs alone; other declared shapes may be stale.
 
-    The dynamic axes stay unknown, unless `typical` or the inputs' `sizes` fix them.
+    The dynamic axes stay unknown, unless `typical` or the inputs' `sizes` fix them. `of` are the values wanted,
+    if not all.
     """
     proto = to_proto(model, _store_if_small)
-    for graph in _graphs(proto.graph):
+    is_nested = any(node.bodies for node in model.graph.nodes)
+    for graph in _graphs(proto.graph) if is_nested else [proto.graph]:
         del graph.sparse_initializer[:]
         passed_through = {info.name for info in graph.input} | {tensor.name for tensor in graph.initializer}
         for infos in (graph.output, graph.value_info):
@@ -54,9 +61,12 @@ def infer_shapes(
     # Shapes only refine estimates and declarations; types do not depend on them.
     with suppress(shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError, IndexError):
         proto = shape_inference.infer_shapes(proto, data_prop=True)
-    named = {i.name: i for graph in _graphs(proto.graph) for i in (*graph.output, *graph.value_info, *graph.input)}
+    wanted = {value.name: value for value in (model.values() if of is None else of)}
+    graphs = _graphs(proto.graph) if is_nested else [proto.graph]
+    described = (info for graph in graphs for info in chain(graph.output, graph.value_info, graph.input))
+    named = {info.name: info for info in described if info.name in wanted}
     found: dict[Value, Shape] = {}
-    for value in model.values():
+    for value in wanted.values():
         shape = tuple(value.constant.proto.dims) if value.constant else declared_shape(named.get(value.name))
         if shape is not None:
             found[value] = shape

@@ -12,9 +12,8 @@ from onnx import TensorProto
 
 from bf16conv.model.graph import Model
 from bf16conv.model.weights import Weight
+from bf16conv.model.wire import header
 from bf16conv.model.write import copy_fields, store_inline, to_proto
-
-_LENGTH_DELIMITED = 2
 
 
 class Encoded(NamedTuple):
@@ -50,14 +49,10 @@ def _spliced(message: Message, name: str, entries: Sequence[Encoded]) -> Encoded
     cut = len(rest) - later.ByteSize()
     parts = [_whole(rest[:cut])]
     for entry in entries:
-        parts += [_whole(_varint(number << 3 | _LENGTH_DELIMITED) + _varint(entry.length)), entry]
+        parts += [_whole(header(number, entry.length)), entry]
     parts.append(_whole(rest[cut:]))
     return Encoded(sum(part.length for part in parts), chain.from_iterable(part.pieces for part in parts))
 
 
 def _whole(content: bytes) -> Encoded:
     return Encoded(len(content), [content])
-
-
-def _varint(number: int) -> bytes:
-    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

@@ -11,6 +11,7 @@ from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.errors import Error, brief
 from bf16conv.model.filters import Filters
+from bf16conv.model.skim import Extent
 from bf16conv.numerics import Array, Format, widen
 
 # A constant of this many elements is a weight: it is stored once, and kept out of onnx's C++ calls.
@@ -48,6 +49,10 @@ class Weight:
     @property
     def is_large(self) -> bool:
         return self.size >= WEIGHT_ELEMENTS
+
+    @property
+    def is_external(self) -> bool:
+        return self.proto.data_location == TensorProto.EXTERNAL
 
     @property
     def is_streamed(self) -> bool:
@@ -135,8 +140,8 @@ class Weight:
         return raw
 
 
-def open_weight(proto: TensorProto, model_path: Path | None) -> Weight:
-    """A handle to `proto`, once it is known to hold what its dims claim."""
+def open_weight(proto: TensorProto, model_path: Path | None, inside: Extent | None = None) -> Weight:
+    """A handle to `proto`, once it is known to hold what its dims claim. `inside` is where its bytes were left."""
     if proto.data_type not in helper.get_all_tensor_dtypes():
         raise Error(f"tensor {proto.name!r} has the unknown data type {proto.data_type}")
     if min(proto.dims, default=0) < 0 or len(proto.dims) > 64 or math.prod(d or 1 for d in proto.dims) >= 2**59:
@@ -144,11 +149,12 @@ def open_weight(proto: TensorProto, model_path: Path | None) -> Weight:
     needed = _byte_length(proto.data_type, math.prod(proto.dims))
     if proto.data_location == TensorProto.EXTERNAL:
         return _open_external(proto, model_path, needed)
-    if not proto.HasField("raw_data") or proto.data_type == TensorProto.STRING or proto.HasField("segment"):
+    if not (inside or proto.HasField("raw_data")) or proto.data_type == TensorProto.STRING or proto.HasField("segment"):
         _decode(proto)
-    elif (held := len(proto.raw_data)) != needed:
+        return Weight(proto)
+    if (held := inside.length if inside else len(proto.raw_data)) != needed:
         raise Error(f"tensor {proto.name!r} has dims {list(proto.dims)}, which need {needed} bytes, but holds {held}")
-    return Weight(proto)
+    return Weight(proto, model_path, inside.offset) if inside else Weight(proto)
 
 
 def _decode(proto: TensorProto) -> Array:

@@ -10,8 +10,9 @@ def correct_shapes(original: Model, notes: list[str]) -> Model:
     """The model itself if all is well, or else a corrected copy. Adds a note for each output that it corrects."""
     inputs = {value for scope in original.graph.scopes() for value in scope.inputs}
     corrected = {}
-    for value, inferred in infer_shapes(original).items():
-        if value.info and value not in inputs and (declared := declared_shape(value.info)) is not None:
+    described = [value for value in original.values() if value.info and value not in inputs]
+    for value, inferred in infer_shapes(original, of=described).items():
+        if value.info and (declared := declared_shape(value.info)) is not None:
             if _agree(declared, inferred):
                 continue
             corrected[value.name] = info = _with_shape(value.info, inferred)

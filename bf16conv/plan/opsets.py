@@ -29,6 +29,7 @@ _MULTIPLY_ADDS_PER_MOVED_ELEMENT = 5000
 class OpsetChoice:
     opset: int
     notes: list[str]
+    planner: Planner | None = None  # the trial, if it asked for no other opset and so is the plan
 
 
 def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
@@ -40,14 +41,17 @@ def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
         limit = _PORTABLE_LIMIT if classed.heavy or classed.class_ == "bf16" else _FOLLOWER_LIMIT
         if classed.by_user or (classed.heavy and target.kernels is not None):
             limit = NEWEST
-        candidates = range(current, min(limit, target.max_opset) + 1) if classed.class_ != "fp32" else ()
-        needs[vertex] = next((v for v in candidates if isinstance(legality.switch(vertex, v), Switch)), current)
-        return needs[vertex]
+        for opset in range(current, min(limit, target.max_opset) + 1) if classed.class_ != "fp32" else ():
+            if isinstance(legality.switch(vertex, opset), Switch):
+                if opset > current:
+                    needs[vertex] = opset
+                return opset
+        return current
 
     trial = Planner(analysis, options, first_legal)
-    gains = {
-        vertex: needs[vertex] for vertex in trial.classes if vertex in trial.painting.narrow and needs[vertex] > current
-    }
+    if not needs and model.opset >= format.first_opset:
+        return OpsetChoice(model.opset, [], trial)
+    gains = {vertex: opset for vertex, opset in needs.items() if vertex in trial.painting.narrow}
     wanted = set(gains.values())
     if current < format.first_opset and (trial.assignment.values or trial.assignment.uses):
         wanted.add(format.first_opset)

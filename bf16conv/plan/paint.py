@@ -1,7 +1,7 @@
 """Spreads 16 bits from the vertices that want it to the safe and transparent ones around them."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 from bf16conv.model.graph import Value
@@ -167,5 +167,7 @@ class Painting:
             yield group
 
 
-def _picked(values: list[Value | None], indices: tuple[int, ...]) -> dict[Value, None]:
-    return {value: None for index in indices if (value := values[index])}
+def _picked(values: list[Value | None], indices: tuple[int, ...]) -> Collection[Value]:
+    """Each once. A tuple is far smaller than a dict, and as quick to search while it is short."""
+    found = {value: None for index in indices if (value := values[index])}
+    return found if len(found) > 4 else tuple(found)

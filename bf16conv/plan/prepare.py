@@ -21,6 +21,7 @@ from bf16conv.plan.analysis import Analysis
 from bf16conv.plan.classes import by_policy
 from bf16conv.plan.legality import kernel_types
 from bf16conv.plan.opsets import choose_opset
+from bf16conv.plan.planner import Planner
 from bf16conv.plan.policy import Policy
 from bf16conv.rulebook.files import check_spelling
 from bf16conv.rulebook.rules import Globs
@@ -31,8 +32,12 @@ _log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Prepared:
     original: Model
-    analysis: Analysis  # of a model with the same results
+    planner: Planner  # for a model with the same results
     notes: tuple[str, ...]
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.planner.analysis
 
 
 def prepare(original: Model, options: Options) -> Prepared:
@@ -55,8 +60,8 @@ def prepare(original: Model, options: Options) -> Prepared:
         model = raise_opset(model, choice.opset)
     model = correct_shapes(model, notes)
     if model is not analysis.model:
-        analysis = Analysis(model, options)
-    return Prepared(original, analysis, tuple(notes))
+        return Prepared(original, Planner(Analysis(model, options), options), tuple(notes))
+    return Prepared(original, choice.planner or Planner(analysis, options), tuple(notes))
 
 
 def _check_narrow_io(model: Model, options: Options) -> None:

@@ -1,6 +1,8 @@
 """Says, from the target tables, on which runtimes a model should load."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from bf16conv.model.graph import Model, Node, Value, present
@@ -17,9 +19,22 @@ class Stop(NamedTuple):
     target_helps: bool  # converting for this runtime would avoid it
 
 
-def what_stops(model: Model, opset_before: int, target: Target, format: Format) -> Stop | None:
-    """What the runtime lacks, or None if the model should load. A lack that no conversion mends comes first."""
-    return min(_stops(model, opset_before, target, format), key=lambda stop: stop.target_helps, default=None)
+def what_stops(model: Model, opset_before: int, targets: Iterable[Target], format: Format) -> Iterator[Stop | None]:
+    """What each runtime lacks, or None if the model should load. A lack that no conversion mends comes first."""
+    alike: defaultdict[object, list[Node]] = defaultdict(list)
+    for node in model.graph.walk():
+        if node.kind != "Constant":
+            alike[node.kind, len(node.inputs), *[v and v.type for v in node.inputs + node.outputs]].append(node)
+    fixed = cache(partial(_fixed_values, model))
+    for target in targets:
+        refused = (
+            Stop(refusal.what, format.name in refusal.types)
+            for refusal in target.refuses
+            for nodes in alike.values()
+            if _concerns(refusal, nodes[0]) and any(_applies(refusal, node, fixed) for node in nodes)
+        )
+        lacking = _stops(model, [nodes[0] for nodes in alike.values()], opset_before, target, format)
+        yield min((*lacking, *refused), key=lambda stop: stop.target_helps, default=None)
 
 
 def can_reshape(target: Target, opset: int, value: Value) -> bool:
@@ -28,18 +43,10 @@ def can_reshape(target: Target, opset: int, value: Value) -> bool:
     return all(signature and target.runs(op, signature.since, types) for op, signature in signatures.items())
 
 
-def _stops(model: Model, opset_before: int, target: Target, format: Format) -> Iterator[Stop]:
+def _stops(model: Model, nodes: list[Node], opset_before: int, target: Target, format: Format) -> Iterator[Stop]:
     if model.opset > target.max_opset:
         yield Stop(f"opset {model.opset}", opset_before <= target.max_opset)
-    seen, fixed = set(), _fixed_values(model) if target.refuses else set()
-    for node in model.graph.walk():
-        for refusal in target.refuses:
-            if _applies(refusal, node, fixed):
-                yield Stop(refusal.what, format.name in refusal.types)
-        key = (node.kind, *(value and value.type for value in (*node.inputs, *node.outputs)))
-        if node.kind == "Constant" or key in seen:
-            continue
-        seen.add(key)
+    for node in nodes:
         signature = model.signature(node)
         types = kernel_types(node, signature, format) if signature else {}
         since, wide = signature.since if signature else 1, dict.fromkeys(types, "float")
@@ -65,14 +72,21 @@ def _fixed_values(model: Model) -> set[Value]:
     return fixed
 
 
-def _applies(refusal: Refusal, node: Node, fixed: set[Value]) -> bool:
-    if refusal.op and node.kind not in refusal.op:
-        return False
+def _concerns(refusal: Refusal, node: Node) -> bool:
+    """By what all nodes of one op and the same types share."""
     types = (str(value.type)[len("tensor(") : -1] for value in present((*node.inputs, *node.outputs)))
     return (
-        (not refusal.types or any(name in refusal.types for name in types))
-        and (refusal.attribute is None or str(node.get(refusal.attribute)) in refusal.values)
-        and (refusal.computed_input is None or not fixed.issuperset(present([node.input(refusal.computed_input)])))
+        (not refusal.op or node.kind in refusal.op)
+        and (not refusal.types or any(name in refusal.types for name in types))
         and (refusal.input is None or bool(node.input(refusal.input)))
         and (refusal.output is None or bool(node.output(refusal.output)))
     )
+
+
+def _applies(refusal: Refusal, node: Node, fixed: Callable[[], set[Value]]) -> bool:
+    if refusal.attribute is not None and str(node.get(refusal.attribute)) not in refusal.values:
+        return False
+    if refusal.computed_input is None:
+        return True
+    value = node.input(refusal.computed_input)
+    return value is not None and not value.constant and value not in fixed()

@@ -44,6 +44,6 @@ def blocked(prepared: Prepared, planner: Planner, share: float | None) -> Iterat
     text += f": {len(refused)} node(s) stay float32, since {reason}"
     (other,) = (format for format in FORMATS.values() if format is not options.format)
     instead = replace(options, format=other)
-    converts = {v.node.id for v in Planner(prepare(prepared.original, instead).analysis, instead).painting.narrow}
+    converts = {v.node.id for v in prepare(prepared.original, instead).planner.painting.narrow}
     helps = sum(node.id in converts for node, _ in refused) > len(refused) / 2
     yield f"{text}; --dtype {other.name} would convert them" if helps else text

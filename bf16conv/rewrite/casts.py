@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.model.graph import FLOAT, Graph, Model, Names, Node, Value, inserted_node
 from bf16conv.model.ports import Use
@@ -30,6 +30,7 @@ class _Rewriter:
         self._made: dict[Value, Value] = {}  # as its producer makes it
         self._other: dict[Value, Value] = {}  # in the other precision
         self._home: dict[Value, Graph] = {}
+        self._to = [helper.make_attribute("to", to) for to in (TensorProto.FLOAT, self._format.onnx_type)]
         self.bypassed: set[Value] = set()
 
     def convert(self, old: Graph) -> Graph:
@@ -99,7 +100,7 @@ class _Rewriter:
         if value in self._types.clamped:
             made = self._clamp(graph, made)
         result = self._add(graph, "Cast", [made], name, self._format.tensor_type if narrow else FLOAT)
-        graph.nodes[-1].set("to", self._format.onnx_type if narrow else TensorProto.FLOAT)
+        graph.nodes[-1].attributes["to"] = self._to[narrow]
         return result
 
     def _suffixed(self, value: Value, *, narrow: bool) -> str:

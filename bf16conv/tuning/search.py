@@ -80,10 +80,9 @@ class Search:
         light_is_enough = 0 < len(light) < len(moves) and self.passes(light)
         candidates = light if light_is_enough else moves
 
-        # 2. In a large model, get some plan first, from the nodes' own errors alone.
+        # 2. In a large model, get a fair plan first, from the nodes' own errors alone.
         if len(candidates) > _MANY_MOVES and not light_is_enough:
-            order = self._ordered(candidates, lambda move: move.suspect.prior)
-            any(self.passes(order[: len(order) * eighths // 8]) for eighths in (1, 4, 7, 8))
+            self._bisect(self._ordered(candidates, lambda move: move.suspect.prior), len(candidates) // 64)
 
         # 3. Probe each move's effect on the outputs, and take as few as pass, the best first.
         probe = prober(self._searched)
@@ -148,10 +147,10 @@ class Search:
             self.passes([move for move in moves if move is not harmless])
         self._give_back(order)
 
-    def _bisect(self, order: list[Move]) -> bool:
+    def _bisect(self, order: list[Move], within: int = 1) -> bool:
         """Finds the shortest start of `order` that passes, and says whether there is one."""
         failing, passing = -1, len(order) + 1
-        while passing - failing > 1:
+        while passing - failing > (within if passing <= len(order) else 1):
             middle = (failing + passing) // 2
             failing, passing = (failing, middle) if self.passes(order[:middle]) else (middle, passing)
         return passing <= len(order)

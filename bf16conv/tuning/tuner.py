@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from bf16conv.compare.effects import Prober
 from bf16conv.compare.local import survey
@@ -131,10 +132,11 @@ class _Tuner:
     def _search(self, base: Converted) -> tuple[Search, str]:
         """The search, and what cut it short. Probes are always emulated; trials run on the user's engine."""
         analysis, engine = base.prepared.analysis, self._check.emulator
+        weights: dict[object, Any] = {}
 
         def build(moves: Collection[Move]) -> Runs:
             planner = Planner(analysis, _keeping(base.options, moves, search.moves))
-            return self._check.runner(rewrite(analysis.model, planner.assignment))
+            return self._check.runner(rewrite(analysis.model, planner.assignment), weights)
 
         search = Search(self._objective, build, self._searched, self._unseen, self._deadline)
         try:

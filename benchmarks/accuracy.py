@@ -1,0 +1,71 @@
+"""The tables of errors and of real runtimes. Each function yields its header, then its rows."""
+
+import json
+from pathlib import Path
+
+from measure import Command, cost, side_by_side
+from workbench import BF16CONV, MODELS, Rows, Workbench, call
+
+_TOLERANCES = {"minilm": 0.009, "distilgpt2": 0.005, "ocr_det": 0.01, "ocr_rec": 0.03, "vad_lstm": 0.006}
+
+
+def _error_after(bench: Workbench, model: Path, command: Command) -> str:
+    bench.out.unlink(missing_ok=True)
+    return "fails" if cost(command).failed or not bench.out.exists() else bench.error(model)
+
+
+def bfloat16(bench: Workbench) -> Rows:
+    yield "Model", "bf16conv", "Multiply-adds in bfloat16", "Size", "AutoCast", "Quark"
+    for name in MODELS:
+        model = bench.model(name)
+        made = bench.report(*bench.convert(model)[len(BF16CONV) :])["conversion"]
+        ours = bench.error(model), f"{made['narrow_share']:.0%}", f"{made['size_after'] / made['size_before']:.2f}"
+        yield name, *ours, *(_error_after(bench, model, bench.peer(peer, model)) for peer in ("autocast", "quark"))
+
+
+def float16(bench: Workbench) -> Rows:
+    yield "Model", "bf16conv", "Multiply-adds in float16", "ONNX Runtime's rewriter"
+    for name in MODELS:
+        model = bench.model(name)
+        command = bench.convert(model, "--dtype", "float16", "--data", model.parent / "calib")
+        share = bench.report(*command[len(BF16CONV) :])["conversion"]["narrow_share"]
+        yield name, bench.error(model), f"{share:.0%}", _error_after(bench, model, bench.peer("rewriter", model))
+
+
+def tuning(bench: Workbench) -> Rows:
+    yield "Model", "Tolerance", "Error on unseen data", "Multiply-adds in bfloat16", "Plans run", "Time / diff"
+    for name, tolerance in _TOLERANCES.items():
+        model, report = bench.model(name), bench.scratch / "tuned.json"
+        data = ("--data", model.parent / "calib")
+        search = ("--tune", "--tolerance", tolerance, "--json", report)
+        tuned = cost((*BF16CONV, "convert", model, "-o", bench.out, *data, *search))
+        diff = side_by_side({"diff": (*BF16CONV, "diff", model, bench.out, *data)}, 3)["diff"]
+        found = json.loads(report.read_text())
+        share, trials = f"{found['conversion']['narrow_share']:.0%}", found["tuning"]["trials"]
+        yield name, f"{tolerance:.1%}", bench.error(model), share, trials, f"{tuned.seconds / diff.seconds:.1f}"
+
+
+def openvino(bench: Workbench) -> Rows:
+    yield "Model", "Speed-up", "OpenVINO's automatic bfloat16", "Emulated error", "Real error"
+    for name in ("resnet50", "minilm", "ocr_det", "ocr_rec"):
+        model = bench.model(name)
+        call(*bench.convert(model, "--target", "openvino"))
+        timings = bench.report("bench", model, bench.out, "--data", model.parent / "test", "--rounds", 40)["timings"]
+        gains = [f"{t['speed_up']:.2f} ({t['speed_up_low']:.2f} to {t['speed_up_high']:.2f})" for t in timings[1:]]
+        yield name, *[*gains, "no such CPU"][:2], bench.error(model), bench.error(model, "--engine", "openvino")
+
+
+def loading(bench: Workbench) -> Rows:
+    targets = ("ort-cpu", "openvino", "tensorrt")
+    yield "Model", *targets
+    for name in MODELS:
+        model = bench.model(name)
+        data = ("--data", min((model.parent / "test").glob("*.npz")))
+        reports = (bench.report("convert", model, "-o", bench.out, *data, "--target", target) for target in targets)
+        yield name, *(_outcome(**report["conversion"]["runtimes"][0]) for report in reports)
+
+
+def _outcome(loaded_in: str | None, refusal: str | None, target_helps: bool, **others: object) -> str:
+    if refusal:
+        return "refused" if target_helps else "refused, as the original is"
+    return "loads" if loaded_in else "not tried"
