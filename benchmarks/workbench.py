@@ -23,7 +23,7 @@ _REQUIREMENTS = {
     "builder": (_TORCH, "transformers", "onnx", "onnxscript", "onnxruntime", "pillow", "scikit-learn", "scikit-image"),
     "optimum": (_TORCH, "optimum-onnx", "onnxruntime"),
     "autocast": (_TORCH, "nvidia-modelopt[onnx]==0.49.0"),
-    "quark": (_TORCH, "amd-quark", "onnxruntime"),
+    "quark": (_TORCH, "amd-quark==0.13", "onnxruntime"),
     "onnx-ir": ("onnx-ir==1.2.0",),
 }
 _ORT_FLOAT16 = (
