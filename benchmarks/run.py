@@ -3,6 +3,7 @@
 import compileall
 import re
 from collections.abc import Callable
+from contextlib import chdir
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -43,8 +44,9 @@ def update_page(name: str, table: str) -> None:
 def main(tables: tuple[str, ...], cache: Path, models: Path | None, update: bool) -> None:
     cache.mkdir(parents=True, exist_ok=True)
     compileall.compile_dir(HERE.parent / "bf16conv", quiet=1)  # as pip does, and has done for the peers
-    with TemporaryDirectory(dir=cache) as scratch:
-        bench = Workbench(cache, models or cache / "models", Path(scratch))
+    cache, models = cache.absolute(), (models or cache / "models").absolute()
+    with TemporaryDirectory(dir=cache) as scratch, chdir(scratch):  # Quark leaves a file wherever it runs
+        bench = Workbench(cache, models, Path(scratch))
         for name in tables or TABLES:
             table = printed(TABLES[name](bench))
             if update:
