@@ -23,7 +23,7 @@ lint: $(VENVS)/test/ready
 
 $(VENVS)/lowest/ready: pyproject.toml tests/lowest.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint tests/lowest.txt --editable '.[cpu]' pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --constraint tests/lowest.txt --editable '.[cpu]' pytest pytest-xdist hypothesis
 	touch $@
 
 # An environment is named for the extra that it installs.

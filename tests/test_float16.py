@@ -47,6 +47,7 @@ def overflowing():
     return parse(text, w=W, big=weight(32, 32, seed=1) * 60_000, g=np.ones(32, F), v=weight(32, 32, seed=2))
 
 
+@np.errstate(over="ignore")
 def all_in_float16(model):
     """As a simple converter does it, inputs and outputs too."""
     out = onnx.ModelProto.FromString(model.SerializeToString())
