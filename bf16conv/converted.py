@@ -109,7 +109,7 @@ class Converted:
 
     def summary(self, *, measured: Work | None = None, sizes: Sizes | None = None) -> ConversionSummary:
         rulings, share = self.planner.rulings, self.share(measured)
-        unchanged = why_unchanged(self.planner)
+        unchanged = why_unchanged(self.prepared, self.model)
         kept = (node for node, ruling in rulings.items() if ruling.precision == "float32" and node.op != "Constant")
         return ConversionSummary(
             dtype=self.options.format.name,
@@ -120,7 +120,7 @@ class Converted:
             share=share,
             uncounted=uncounted_ops(self.model),
             weight_share=self._weight_share(),
-            casts_added=_casts(self.model) - _casts(self.prepared.analysis.model),
+            casts_added=_casts(self.model) - _casts(self.prepared.original),
             float32=tuple(Kept(node=node.id, op=node.op, reason=rulings[node].reason) for node in kept),
             runtimes=tuple(self._runtimes()),
             notes=self.notes,

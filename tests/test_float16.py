@@ -199,6 +199,49 @@ def test_a_float16_source_that_overflows_becomes_a_sound_bfloat16_model():
     assert report.verdict == "pass" and 0 < report.outputs[0].rel_l2 < 0.01
 
 
+def test_another_tools_float16_is_mended_in_float16():
+    source = all_in_float16(overflowing())
+    source.graph.initializer[1].CopyFrom(onnx.numpy_helper.from_array((W * 60_000).astype("f2"), "big"))
+    assert bf16conv.diff(source, source, data=X).verdict == "fail"
+    result = half(source, data=X)
+    assert bf16conv.diff(source, result, data=X).verdict == "pass"
+    assert precisions(half(source, keep_fp32="first"))["first"] == "float32"
+
+
+def between_casts(outputs="float[4, 32] y", more=""):
+    body = f"h = Cast <to = 10> (x) a = MatMul (h, w) y = Cast <to = 1> (a) {more}"
+    return parse(f"(float[4, 32] x) => ({outputs}) {{ {body} }}", w=W.astype("f2"))
+
+
+@pytest.mark.parametrize(
+    ("source", "casts"),
+    [
+        (between_casts(), 2),
+        (between_casts("float[4, 32] y, float[4, 32] z", "z = Neg (y)"), 3),
+        (between_casts("float[4, 32] y, float[4, 32] z", "z = Cast <to = 1> (a)"), 3),
+        (between_casts("float[4, 32] y, float16[4, 32] a"), 4),
+    ],
+)
+def test_a_source_keeps_its_outputs_and_no_idle_cast(source, casts):
+    result = convert(source)
+    assert interface(result.model) == interface(source)
+    assert sum(node.op_type == "Cast" for node in result.model.graph.node) <= casts
+    assert bf16conv.diff(source, result, data=X).verdict == "pass"
+
+
+def masked_softmax():
+    text = "(float[4, 32] x, float[4, 32] mask) => (float[4, 32] y) {"
+    return parse(text + "a = MatMul (x, w) s = Add (a, mask) p = Softmax (s) y = MatMul (p, w) }", w=W)
+
+
+@pytest.mark.parametrize("source", [between_casts(), half(masked_softmax()).model], ids=["another tool's", "ours"])
+def test_sound_float16_is_said_to_be_unchanged(tmp_path, source):
+    done = cli("convert", saved(source, tmp_path / "m.onnx"), "--dtype", "float16")
+    assert done.stdout.startswith("NOTHING WAS CONVERTED: the model is float16 already")
+    assert len(onnx.load(tmp_path / "m.fp16.onnx").graph.node) == len(source.graph.node)
+    assert "Casts added  0" in done.stdout
+
+
 def test_a_float16_source_is_converted_inside_bodies_and_its_mask_stays_a_mask():
     text = """(float[4, 32] x, bool[4, 32] keep, bool flag) => (float[4, 32] y) {
         h = Cast <to = 10> (x)

@@ -177,6 +177,12 @@ class Model:
     def opset(self) -> int:
         return self.opsets.get("", 0)
 
+    @property
+    def converted_to(self) -> str | None:
+        """The name of the format, if bf16conv wrote the model."""
+        entries = {entry.key: entry.value for entry in self.source.metadata_props} | dict(self.metadata)
+        return entries.get("bf16conv.dtype")
+
     def signature(self, node: Node, opset: int | None = None) -> Signature | None:
         """The node's types, as written or as they would be at another version of the default domain."""
         version = opset if opset and not node.domain else node.version

@@ -38,6 +38,7 @@ class _Widener:
         held = ((value, element_format(value.type)) for value in model.values())
         self._was = {value: format for value, format in held if format and format in formats}
         self._same: dict[Value | None, Value | None] = {}  # what to read in place of a value
+        self._ends: dict[Value, Value] = {}  # what to give out in place of an output
 
     def run(self) -> None:
         graph = self._model.graph
@@ -47,9 +48,10 @@ class _Widener:
             value.type = widened_type(value.type or "")
             value.weight = value.weight and value.weight.widened()
         self._scope(graph, fixed)
-        for index, value in enumerate(graph.outputs):
+        for value in graph.outputs:
             if value in self._was and value not in fixed and not self._outputs_too:
-                graph.outputs[index] = self._same.setdefault(value, self._narrowed_output(graph, value)) or value
+                self._ends.setdefault(value, self._narrowed_output(graph, value))
+        graph.outputs = [self._ends.get(value, value) for value in graph.outputs]
 
     def _scope(self, graph: Graph, fixed: list[Value]) -> None:
         old, own, graph.nodes = graph.nodes, set(graph.values()), []
@@ -80,10 +82,20 @@ class _Widener:
             return
         node.attributes = widened_attributes(node)
         changes_nothing = node.kind in CASTS and {value.type for value in present((node.inputs[0], made))} == {FLOAT}
-        if changes_nothing and made not in graph.outputs:
+        if changes_nothing and (made not in graph.outputs or self._hand_over(made, node.inputs[0])):
             self._same[made] = node.inputs[0]
         else:
             graph.nodes.append(node)
+
+    def _hand_over(self, output: Value | None, heir: Value | None) -> bool:
+        """Give an output's name and declaration to a node's result, unless that is an output too."""
+        outputs = self._model.graph.outputs
+        if not output or output not in outputs or output in self._was:
+            return False
+        if not heir or not heir.producer or heir in outputs or heir in self._ends.values():
+            return False
+        heir.name, heir.info, self._ends[output] = output.name, output.info, heir
+        return True
 
     def _takes_float32(self, node: Node, given: list[Value | None]) -> bool:
         signature = self._model.signature(node)

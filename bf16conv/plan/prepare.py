@@ -15,7 +15,7 @@ from bf16conv.normalise.fused import EXPANSION_OPSET, FUSED, Definition, sparse_
 from bf16conv.normalise.opset import obstacle, raise_opset
 from bf16conv.normalise.rescale import rescaled
 from bf16conv.normalise.widen import widened
-from bf16conv.numerics import FORMATS
+from bf16conv.numerics import FORMATS, Format
 from bf16conv.options import Options
 from bf16conv.plan.analysis import Analysis
 from bf16conv.plan.classes import by_policy
@@ -45,7 +45,7 @@ def prepare(original: Model, options: Options) -> Prepared:
     check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origins)})
     _check_narrow_io(original, options)
     model, notes = _at_one_opset(original), list(options.target.warnings)
-    if (wide := widened(model, [format for format in FORMATS.values() if format is not options.format])) is not model:
+    if (wide := widened(model, _replanned(model, options.format))) is not model:
         _log.info("widen: the model's own 16-bit tensors are float32 now")
     model = _expanded(wide, options, notes)
     analysis = _folded(Analysis(model, options), options)
@@ -70,6 +70,12 @@ def _check_narrow_io(model: Model, options: Options) -> None:
         if not Globs(pattern).match(names):
             text = f"--narrow-io {pattern!r} matches no input or output of {model.label}.{suggest(pattern, names)}"
             raise UnmatchedError("narrow_io", pattern, text)
+
+
+def _replanned(model: Model, aim: Format) -> list[Format]:
+    """The other format always is. So is another tool's float16, which may well have ignored its range."""
+    is_sound = aim.has_full_range or model.converted_to == aim.name
+    return [format for format in FORMATS.values() if format is not aim or not is_sound]
 
 
 def _at_one_opset(model: Model) -> Model:

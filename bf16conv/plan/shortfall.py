@@ -4,22 +4,24 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
-from bf16conv.model.graph import FLOAT
+from bf16conv.model.graph import FLOAT, Model, present
 from bf16conv.model.ops import HEAVY
-from bf16conv.numerics import FORMATS
+from bf16conv.numerics import FORMATS, Format
 from bf16conv.plan.planner import Planner
 from bf16conv.plan.prepare import Prepared, prepare
 
 _LITTLE = 0.5  # of the multiply-adds
 
 
-def why_unchanged(planner: Planner) -> str | None:
+def why_unchanged(prepared: Prepared, converted: Model) -> str | None:
     """None if something was converted."""
-    if planner.assignment.values or planner.assignment.uses:
-        return None
-    model, name = planner.analysis.model, planner.options.format.name
-    if any(value.format is planner.options.format for value in model.values()):
-        return f"the model is {name} already, as far as these options allow"
+    planner, original, model = prepared.planner, prepared.original, prepared.analysis.model
+    format = planner.options.format
+    already = f"the model is {format.name} already, as far as these options allow"
+    if planner.assignment.values or planner.assignment.uses:  # planning afresh may give back what the source had
+        return already if _holds(original, format) and _types(original) == _types(converted) else None
+    if _holds(model, format):
+        return already
     kept = [node for node, ruling in planner.rulings.items() if ruling.precision == "float32" and node.op != "Constant"]
     if not kept:
         return "the model computes nothing in float32"
@@ -29,6 +31,18 @@ def why_unchanged(planner: Planner) -> str | None:
         return "only weights were to be stored in 16 bits, and it has none of 1,024 elements or more"
     reasons = Counter(planner.rulings[node].reason.anywhere() for node in [n for n in kept if n.kind in HEAVY] or kept)
     return f"every node stays float32, most for this reason: {reasons.most_common(1)[0][0]}"
+
+
+def _holds(model: Model, format: Format) -> bool:
+    return any(value.format is format for value in model.values())
+
+
+def _types(model: Model) -> dict[str, list[str | None]]:
+    """Of the interface, the weights and each node, wherever the Casts stand."""
+    values = {f"node {n.id}": present((*n.inputs, *n.outputs)) for n in model.graph.walk() if n.kind != "Cast"}
+    values |= {f"weight {value.name}": [value] for value in model.values() if value.weight and not value.producer}
+    values["interface"] = [*model.graph.inputs, *model.graph.outputs]
+    return {name: [value.type for value in each] for name, each in values.items()}
 
 
 def blocked(prepared: Prepared, planner: Planner, share: float | None) -> Iterator[str]:
