@@ -24,6 +24,10 @@ def weight(*shape, seed=0):
     return randn(*shape, seed=seed + 1000, scale=shape[0] ** -0.5)
 
 
+def sigmoid(x):
+    return np.float32(1 / (1 + np.exp(-x)))
+
+
 def parse(text, opset=17, ir=10, **initializers):
     imports = "".join(f', "{domain}": {version}' for domain, version in DOMAINS.items() if f"{domain}." in text)
     model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["": {opset}{imports}]> test {text}')

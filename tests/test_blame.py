@@ -83,11 +83,14 @@ def test_a_careless_mask_is_named_as_the_source_of_the_nan():
     assert "the mask constant 'low'" in report.culprits[0].detail
 
 
-def test_a_saturated_mask_is_no_overflow():
+@pytest.mark.parametrize("low", [np.finfo(np.float32).min, -np.inf, -1e9])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_saturated_mask_is_no_overflow(dtype, low):
     text = """(float[4, 32] x, bool[4, 32] mask) => (float[4, 32] y) {
         s = MatMul (x, w)  k = Where (mask, zero, low)  t = Add (s, k)  y = Softmax (t) }"""
-    model = parse(text, w=weight(32, 32), zero=np.float32(0), low=np.finfo(np.float32).min)
-    report = bf16conv.diff(model, convert(model), layers=True)
+    model = parse(text, w=weight(32, 32), zero=np.float32(0), low=np.float32(low))
+    report = bf16conv.diff(model, convert(model, dtype=dtype), layers=True)
+    assert max(layer.rel_l2 for layer in report.layers) < 0.01
     assert {culprit.node: culprit.cause for culprit in report.culprits}["t"] == "output rounding"
 
 

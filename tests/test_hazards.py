@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import assert_close, convert, parse, precisions, randn, weight
+from helpers import assert_close, between_matmuls, convert, parse, precisions, randn, weight
 
 import bf16conv
 
@@ -216,3 +216,36 @@ def test_a_mask_makes_no_nan_even_in_a_fully_masked_row(name, preset):
     result = convert(model, preset=preset)
     assert precisions(result)["p"] == "bfloat16"
     assert_close(model, result, {"x": randn(4, 32), "v": mask})
+
+
+@pytest.mark.parametrize(
+    ("constant", "precision"),
+    [
+        (np.arange(32) * 8 + 4.5, "float32"),
+        (1200 + randn(32, scale=99), "float32"),
+        (randn(32, scale=20), "bfloat16"),
+        (np.arange(32) % 3, "bfloat16"),
+    ],
+    ids=["cell centres", "anchors", "a large bias", "a few small numbers"],
+)
+def test_a_grid_is_told_from_a_bias(constant, precision):
+    result = convert(between_matmuls("[it] b = Add (a, k)", k=np.float32(constant)), no_fold=True)
+    assert result.plan.nodes["it"].precision == precision
+
+
+def test_a_position_stays_exact_for_every_reader():
+    text = """(float[4, 32] x) => (float[4, 32] y, float[4, 32] z) {
+        n = Shape <start = 1> (x)  last = Squeeze (n)  r = Range (zero, last, one)  p = Cast <to = 1> (r)
+        unused = MatMul (p, w)  a = MatMul (x, w)  [it] b = Add (a, p)  y = MatMul (b, w)  z = Add (x, unused) }"""
+    assert convert(parse(text, w=W, zero=0, one=1)).plan.nodes["it"].reason.startswith("count or position from")
+
+
+def test_the_light_nodes_before_a_quantizer_stay_float32():
+    body = "[it] r = Relu (a) q = QuantizeLinear (r, step) b = DequantizeLinear (q, step)"
+    assert convert(between_matmuls(body, step=np.float32(0.02))).plan.nodes["it"].reason.startswith("quantized by")
+
+
+def test_the_logarithm_of_the_odds_keeps_its_probability():
+    body = "a = Add (m, six) [it] p = Sigmoid (a) q = Sub (one, p) o = Div (p, q) l = Log (o) y = MatMul (l, w)"
+    result = convert(with_heavy_op("", "float[4, 32] y", body, one=np.float32(1), six=np.float32(6)))
+    assert result.plan.nodes["it"].reason.startswith("cancellation")

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import between_matmuls, convert, mlp, ops, parse, precisions, weight
+from helpers import between_matmuls, convert, mlp, ops, parse, precisions, stored_types, weight
 
 import bf16conv
 from bf16conv import Error, Rule
@@ -159,3 +159,11 @@ def test_a_custom_op_is_declared_in_a_file_and_given_a_kernel(tmp_path):
     assert 0 < report.outputs[0].rel_l2 < 0.01
     with pytest.raises(Error, match="no kernel computes custom::Scale"):
         bf16conv.diff(model, result)
+
+
+def test_a_kept_node_gets_its_weight_unrounded_through_a_transpose():
+    text = """(float[4, 32] x) => (float[4, 32] y) {
+        a = MatMul (x, w)  t = Transpose (w)  [head] y = MatMul (a, t) }"""
+    model = parse(text, w=weight(32, 32))
+    assert stored_types(convert(model).model) == {"w": "bfloat16"}
+    assert stored_types(convert(model, keep_fp32="head").model) == {"w": "float"}

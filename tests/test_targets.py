@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import cli, convert, mlp, parse, plain_run, precisions, randn, rel_l2, saved, stored_types
+from helpers import between_matmuls, cli, convert, mlp, parse, plain_run, precisions, randn, rel_l2, saved, stored_types
 
 import bf16conv
 from bf16conv.execute.native import cpu_has_bf16
@@ -72,6 +72,13 @@ def test_the_summary_says_where_the_file_loads(tmp_path):
 def test_no_target_is_advised_for_an_op_that_the_runtime_lacks_altogether(tmp_path):
     lines = cli("convert", saved(convnet("d = Det (c) y = Relu (c)"), tmp_path / "m.onnx"), "--no-verify").stdout
     assert "Not on openvino, which has no Det\n" in lines
+
+
+@pytest.mark.parametrize(("opset", "advice"), [(24, "; use --target tensorrt"), (25, "")])
+def test_a_target_is_advised_for_an_opset_only_if_we_raised_it(opset, advice, tmp_path):
+    model = between_matmuls('[it] b = Einsum <equation = "ij,ij,j->ij"> (a, a, g)', opset, g=randn(32))
+    done = cli("convert", saved(model, tmp_path / "m.onnx"), "--no-verify", "--force-bf16", "it")
+    assert f"Not on tensorrt, which has no opset 28{advice}" in done.stdout.splitlines()
 
 
 def test_a_target_of_the_users_own(tmp_path):

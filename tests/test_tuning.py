@@ -241,3 +241,18 @@ def test_filters_are_rounded_against_measured_levels_and_saved_rules_keep_that(t
 def test_tuning_against_openvino():
     tuned = bf16conv.tune(network(), data=BATCHES, engine="openvino", target="openvino")
     assert (tuned.passed, tuned.report.to_dict()["engine"], heavy_in_float32(tuned)) == (True, "openvino", ["f"])
+
+
+@pytest.mark.parametrize(("batches", "held_out"), [(1, 0), (2, 1), (7, 1), (12, 3)])
+def test_a_quarter_of_the_batches_is_held_out(batches, held_out):
+    data = [{"x": randn(32, 32, seed=seed)} for seed in range(batches)]
+    assert summary(bf16conv.tune(network(), data=data))["held_out_batches"] == held_out
+
+
+def test_a_task_score_gets_no_margin():
+    tuned = bf16conv.tune(mlp(), data=BATCHES, metric=lambda outputs, batch: outputs["y"].mean(), tolerance=0.1)
+    assert summary(tuned)["margin"] == 0
+
+
+def test_where_only_one_node_can_stay_narrow_it_is_the_most_harmless():
+    assert searched((1.5, 100_000), (0.5, 10), (3, 1000)) == [0, 2]

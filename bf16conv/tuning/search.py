@@ -185,7 +185,9 @@ class Search:
                 cheap.append(move)
                 budget -= move.cost
         more = best.moves.union(cheap)
-        if cheap and self.passes(more) and self.trials[more].result.excess <= _WORTH_TAKING * best.result.excess:
+        if not cheap or more.issuperset(_pieces_of_work(self.moves)):  # an all-float32 model is no answer
+            return
+        if self.passes(more) and self.trials[more].result.excess <= _WORTH_TAKING * best.result.excess:
             self._improved = self.trials[more] if self._holds_on_unseen(more) else None
 
 
