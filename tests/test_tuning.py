@@ -194,7 +194,7 @@ def searched(*effects_and_work):
 
 
 def test_a_move_that_the_last_one_made_needless_is_given_back():
-    assert searched((0.6, 500), (3, 10_000), (0.7, 10_000), (0.01, 10_000)) == [1]
+    assert searched((0.6, 300), (3, 10_000), (0.7, 10_000), (0.01, 10_000)) == [1]
 
 
 def test_moves_that_cost_almost_nothing_are_taken_if_they_pay():
