@@ -52,7 +52,9 @@ def openvino(bench: Workbench) -> Rows:
         call(*bench.convert(model, "--target", "openvino"))
         timings = bench.report("bench", model, bench.out, "--data", model.parent / "test", "--rounds", 40)["timings"]
         gains = [f"{t['speed_up']:.2f} ({t['speed_up_low']:.2f} to {t['speed_up_high']:.2f})" for t in timings[1:]]
-        yield name, *[*gains, "no such CPU"][:2], bench.error(model), bench.error(model, "--engine", "openvino")
+        if len(gains) < 2:  # `bench` times the automatic bfloat16 only on a CPU that has the instructions
+            gains = ["not on this CPU"] * 2
+        yield name, *gains, bench.error(model), bench.error(model, "--engine", "openvino")
 
 
 def loading(bench: Workbench) -> Rows:
