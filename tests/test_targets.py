@@ -5,8 +5,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
-from helpers import between_matmuls, cli, convert, mlp, parse, plain_run, precisions, randn, rel_l2, saved, stored_types
+from helpers import (
+    between_matmuls,
+    cli,
+    convert,
+    mlp,
+    ops,
+    parse,
+    plain_run,
+    precisions,
+    randn,
+    rel_l2,
+    saved,
+    stored_types,
+    weight,
+)
 
 import bf16conv
 from bf16conv.execute.native import cpu_has_bf16
@@ -103,6 +118,18 @@ def test_openvino_confirms_the_emulated_error(bf16_io):
     emulated, real = (bf16conv.diff(model, result, data=FEED, engine=engine) for engine in ("numpy", "openvino"))
     assert 0 < real.outputs[0].rel_l2 < 2 * emulated.outputs[0].rel_l2
     assert real.verdict == ("pass" if cpu_has_bf16() else "warn")
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_mask_that_is_saturated_at_run_time_still_masks_on_openvino(dtype):
+    text = """(float[4, 32] x, float[4, 32] keep) => (float[4, 32] y) {
+        s = MatMul (x, w)  i = Sub (one, keep)  k = Mul (i, low)  t = Add (s, k)
+        p = Softmax (t)  y = MatMul (p, w) }"""
+    model = parse(text, w=weight(32, 32), one=np.float32(1), low=np.finfo(np.float32).min)
+    result = convert(model, target="openvino", dtype=dtype, keep_fp32="Mul")
+    assert (ops(result.model)["Clip"], ops(result.model)["IsInf"]) == (1, 0)  # IsInf goes wrong only on some CPUs
+    data = {"x": randn(4, 32), "keep": np.float32(randn(4, 32, seed=1) > 0)}
+    assert bf16conv.diff(model, result, data=data, engine="openvino").outputs[0].rel_l2 < 0.02
 
 
 def test_a_native_run_cannot_compare_layers():

@@ -108,17 +108,19 @@ class _Rewriter:
 
     def _clamp(self, graph: Graph, value: Value) -> Value:
         """Saturate at run time. Infinities stay, since a model may test for the NaN that they make."""
-        if self._model.opset < 11:  # its Clip has attributes, and there may be no IsInf
+        if self._model.opset < 11:  # its Clip has attributes, and its Equal takes no floats
             clipped = self._add(graph, "Clip", [value], f"{value.name}_saturated", FLOAT)
             graph.nodes[-1].set("min", -self._format.saturation)
             graph.nodes[-1].set("max", self._format.saturation)
             return clipped
-        low, high = (
+        low, high, infinity = (
             self._add(graph, "Constant", [], f"{value.name}_{side}", FLOAT, Weight.of(np.array(bound, np.float32)))
-            for side, bound in (("low", -self._format.saturation), ("high", self._format.saturation))
+            for side, bound in (("low", -self._format.saturation), ("high", self._format.saturation), ("inf", np.inf))
         )
         clipped = self._add(graph, "Clip", [value, low, high], f"{value.name}_clipped", FLOAT)
-        infinite = self._add(graph, "IsInf", [value], f"{value.name}_infinite", "tensor(bool)")
+        # Not IsInf: on an AVX2 CPU, OpenVINO 2026.5 lets it overwrite its input, which wipes the mask.
+        magnitude = self._add(graph, "Abs", [value], f"{value.name}_magnitude", FLOAT)
+        infinite = self._add(graph, "Equal", [magnitude, infinity], f"{value.name}_infinite", "tensor(bool)")
         return self._add(graph, "Where", [infinite, value, clipped], f"{value.name}_saturated", FLOAT)
 
     def _add(
