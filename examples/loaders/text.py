@@ -1,4 +1,4 @@
-"""Sentences for a text encoder, or prompts for a decoder. Needs tokenizers.
+"""Sentences for a text encoder, or prompts for a decoder. Needs transformers.
 
     EXPORT=smollm2 bf16conv convert smollm2 --data examples/loaders/text.py:batches
 
@@ -6,20 +6,16 @@ Set TEXT to a file of your own, with one text a line. Keys that are no input of 
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 SAMPLES = ["The history of the city begins", "To bake a loaf of bread, first"]
 
 
-def batches() -> Iterator[dict[str, list[list[int]]]]:
-    tokenizer = Tokenizer.from_file(str(Path(os.environ["EXPORT"], "tokenizer.json")))
+def batches() -> Iterator[Mapping[str, object]]:
+    tokenizer = AutoTokenizer.from_pretrained(os.environ["EXPORT"], local_files_only=True)
     lines = Path(os.environ["TEXT"]).read_text("utf-8-sig").splitlines() if "TEXT" in os.environ else SAMPLES
-    for encoded in map(tokenizer.encode, filter(None, lines)):
-        yield {
-            "input_ids": [encoded.ids],
-            "attention_mask": [encoded.attention_mask],
-            "token_type_ids": [encoded.type_ids],
-        }
+    for line in filter(None, lines):
+        yield tokenizer(line, truncation=True, return_token_type_ids=True, return_tensors="np")
