@@ -285,6 +285,11 @@ def test_a_row_of_nans_agrees_with_nothing():
     assert (found.top1, found.top5) == (0, 0)
 
 
+def test_ties_do_not_put_every_class_among_the_best_five():
+    (found,) = compared([np.eye(10)], [np.zeros((10, 10))]).outputs
+    assert (found.top1, found.top5) == (0.1, 0.5)
+
+
 def test_an_integer_output_shows_mismatches_and_no_norm():
     text = str(compared([np.arange(100)], [np.minimum(np.arange(100), 98)]))
     assert ("1 of 100" in text, "mismatches" in text, "rel L2" in text) == (True, True, False)
