@@ -54,6 +54,17 @@ def test_only_the_node_to_blame_moves_and_the_plan_holds_on_new_data():
     assert tuning["curve"][0]["bf16_share"] == 1
 
 
+def test_a_loss_that_an_outputs_error_hides_leads_the_search_to_that_output():
+    text = """(float[N, 32] x, float[N, 32] level) => (float[N, 32] y, float[N, 32] forecast) {
+        a = MatMul (x, w0) b = MatMul (a, w1) y = MatMul (b, w2) forecast = MatMul (level, mixing) }"""
+    mixing = np.roll(np.eye(32, dtype="f"), 1, 0)
+    model = parse(text, mixing=mixing, **{f"w{i}": weight(32, 32, seed=i) for i in range(3)})
+    data = [batch | {"level": 100 + 0.3 * randn(32, 32, seed=9 + i)} for i, batch in enumerate(BATCHES)]
+    tuned = bf16conv.tune(model, data=data, tolerance=0.02)
+    assert tuned.passed
+    assert heavy_in_float32(tuned) == ["forecast"]
+
+
 def test_a_loader_may_refill_one_buffer():
     def loader():
         buffer = np.empty((32, 32), "f")

@@ -86,6 +86,13 @@ def has_hidden_loss(gate: Gate, found: Comparison) -> bool:
     return any(_of_a_part(gate, output, part, False) for output in found.outputs for part in output.parts)
 
 
+def hidden_by(gate: Gate, output: OutputError) -> float:
+    """How many times worse its worst finding on a part is than its whole error suggests; at least 1."""
+    lost = filter(None, (_of_a_part(gate, output, part, False) for part in output.parts))
+    worst = max((finding.excess for finding in lost), default=0.0) * _allowed(gate, output.name)
+    return worst / _error(output) if 0 < _error(output) < worst < math.inf else 1.0
+
+
 def _of_the_task(gate: Gate, found: Comparison) -> Iterator[Finding]:
     task = found.task
     if not task or not gate.judges_a_task or gate.judges_generation:

@@ -231,7 +231,7 @@ class Difference:
         self._top1 += int(np.count_nonzero((best == found) & names_a_class))
         if a.shape[axis] > 5:
             score = np.take_along_axis(b, best, axis)
-            classes = np.indices(b.shape, sparse=True)[axis]
+            classes: Array = np.indices(b.shape, sparse=True)[axis]
             ahead = (b > score) | ((b == score) & (classes < best))  # a tie goes to the first, as in argmax
             within = (ahead.sum(axis, keepdims=True) < 5) & names_a_class
             self._top5 = (self._top5 or 0) + int(np.count_nonzero(within))

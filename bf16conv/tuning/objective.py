@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from bf16conv.compare.comparison import Comparison, Measures, Memo, compare
-from bf16conv.compare.findings import excess
+from bf16conv.compare.findings import excess, hidden_by
 from bf16conv.errors import Error
 from bf16conv.execute.batches import Batch
 from bf16conv.execute.runner import Runs
@@ -51,8 +51,12 @@ class Objective:
         limits = set(self.gate.limits.values())
         return limits.pop() if len(limits) == 1 else None
 
-    def scales(self) -> dict[str, float]:
-        """What each gated output's error is worth to the search."""
+    def scales(self, plain: Comparison) -> dict[str, float]:
+        """How much error each output can take. Less, where the `plain` conversion lost a part that the error hides."""
+        hidden = {output.name: hidden_by(self.gate, output) for output in plain.outputs}
+        return {name: limit / hidden.get(name, 1.0) for name, limit in self._relative_limits().items()}
+
+    def _relative_limits(self) -> dict[str, float]:
         limits = {name: self.gate.limit(name) for name in self._measures.outputs}
         gated = {name: limit for name, limit in limits.items() if limit is not None}
         if self.gate.metric != "rel_l2" or not (tightest := min(gated.values(), default=0)):

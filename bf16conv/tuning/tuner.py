@@ -1,6 +1,6 @@
 """Converts to a tolerance: verifies the plain conversion, searches if it falls short, and reports what it did."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -122,14 +122,14 @@ class _Tuner:
 
     def _searched_from(self, first: _Attempt) -> tuple[_Attempt, TuningSummary]:
         base = first.converted
-        search, stopped = self._search(base)
+        search, stopped = self._search(base, self._objective.scales(first.verification.comparison))
         chosen = search.best() or min(search.trials.values(), key=lambda trial: trial.result.excess, default=None)
         last = self._attempt(_keeping(base.options, chosen.moves, search.moves)) if chosen and chosen.moves else first
         found = self._summary(last, self._outcome(search, last, stopped), tuple(summary.curve(search, chosen)))
         found = replace(found, was_cut_short=bool(stopped))
         return last, self._with_trial(found, search, chosen, stopped) if chosen else found
 
-    def _search(self, base: Converted) -> tuple[Search, str]:
+    def _search(self, base: Converted, scales: Mapping[str, float]) -> tuple[Search, str]:
         """The search, and what cut it short. Probes are always emulated; trials run on the user's engine."""
         analysis, engine = base.prepared.analysis, self._check.emulator
         weights: dict[object, Any] = {}
@@ -146,9 +146,7 @@ class _Tuner:
             found = survey(exact, roundings, _some_feeds(self._searched))
             self._work = {node.id: count for node, count in found.multiply_adds.items()}
             moves = find_moves(base.planner, roundings, found)
-            search.run(
-                moves, lambda some: Prober(exact, _some_feeds(some), self._objective.scales(), self._deadline.check)
-            )
+            search.run(moves, lambda some: Prober(exact, _some_feeds(some), scales, self._deadline.check))
         except OutOfTime:
             return search, "ran out of time"
         except KeyboardInterrupt:
