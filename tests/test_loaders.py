@@ -110,6 +110,13 @@ def test_synthetic_sizes_come_from_the_graph():
     assert bf16conv.diff(speech(), speech()).outputs[0].elements == 2 * 150 * 16
 
 
+def test_a_states_unnamed_batch_axis_need_not_come_first():
+    text = """(float[?, ?] x, float[2, ?, 8] state) => (float[] y) {
+        h = Gather (state, first)  frames = Reshape (x, fours)  f = Flatten (frames)  y = Concat <axis = 1> (f, h) }"""
+    model = parse(text, first=np.array(0), fours=np.array([0, -1, 4]))
+    assert bf16conv.diff(model, model).outputs[0].elements == 2 * (64 + 8)
+
+
 def test_a_named_axis_and_a_glob_size_every_input_that_they_reach(tmp_path):
     model = parse("(float[N, L] a1, float[N, L] a2) => (float[] y) { y = Concat <axis = 0> (a1, a2) }")
     assert bf16conv.diff(model, model, dims={"N": 3, "L": 5}).outputs[0].elements == 30

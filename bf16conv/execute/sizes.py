@@ -1,5 +1,6 @@
 """Sizes the dynamic axes of synthetic inputs: as the user says, as the graph demands, or else by guess."""
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,18 +68,20 @@ def sizes_to_try(model: Model, sizing: Sizing) -> Iterator[Sizes]:
     """Only running tells which a model accepts. Asking the graph is slow, so that waits until a guess has failed."""
     inputs, given, named = required_inputs(model), sizing.by_input(model), sizing.by_axis(model)
     tried = []
-    for first, other in _GUESSES:
+    for batch_leads, (first, other) in itertools.product((True, False), _GUESSES):
         layouts: dict[str, list[int | _Axis]] = {}
         free: dict[_Axis, int] = {}
         for value in inputs:
             shape, names = declared_shape(value.info), axis_names(value.info)
             layouts[value.name] = list(given.get(value.name, (first, other) if shape is None else ()))
+            # In a recurrent state such as [2, ?, 128], the batch comes later.
+            batch_axis = 0 if batch_leads or not shape or None not in shape else shape.index(None)
             for axis, size in enumerate(shape or () if value.name not in given else ()):
                 key = names[axis] or (value.name, axis)
                 fixed = named.get(names[axis]) if size is None else size
                 layouts[value.name].append(key if fixed is None else fixed)
                 if fixed is None:
-                    is_batch = "batch" in names[axis].lower() or (axis == 0 and len(names) > 1)
+                    is_batch = "batch" in names[axis].lower() or (axis == batch_axis and len(names) > 1)
                     free.setdefault(key, first if is_batch else other)
         for asks_the_graph in (False, True):
             sizes = _sizes(layouts, _as_demanded(model, layouts, free) if asks_the_graph and free else free)
