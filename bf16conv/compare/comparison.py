@@ -45,7 +45,7 @@ class Comparison:
     layers: tuple[Layer, ...] = ()
     culprits: tuple[Culprit, ...] = ()
     first_non_finite: str | None = None
-    samples: Samples = field(default_factory=FrozenDict, repr=False)  # the sizes of the first batch
+    samples: Samples = field(default_factory=FrozenDict, repr=False)  # the sizes of one run's inputs
 
     def gated_score(self, gate: Gate) -> float | None:
         """The figure that the tolerance bounds."""
@@ -124,8 +124,9 @@ class _Comparer:
         self.batches = 0
 
     def add(self, batch: Batch) -> None:
-        self._samples = self._samples or samples_of(batch.feed)
+        self._keep_sizes(batch.feed)
         for step, feeds, expected, actual in self._steps(batch):
+            self._keep_sizes(feeds[0])
             if self._measures.stepping is not ONCE:
                 self._drift.add(step.number, expected, actual, self._measures.outputs)
             if self._watch:
@@ -177,6 +178,11 @@ class _Comparer:
             tracer.run(feed, feed)
         first = tracer.first_non_finite(broke_an_output=error == math.inf)
         return first.id if first else None
+
+    def _keep_sizes(self, feed: Feed) -> None:
+        """An empty cache gives way to a filled one: it contradicts the other inputs' axes of the same name."""
+        if not self._samples or any(0 in sample["shape"] for sample in self._samples.values()):
+            self._samples = samples_of(feed)
 
     def _steps(self, batch: Batch) -> Iterator[tuple[Step, tuple[Feed, Feed], Outputs, Outputs]]:
         """Both models' feeds and outputs at each step."""
