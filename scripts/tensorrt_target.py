@@ -63,6 +63,7 @@ MORE = (  # where ONNX has no test case that TensorRT takes
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _PLACES = "(float[4, 8] x, int64[4, {}] at) => (float[] y)"
 _REDUCTIONS = {"attribute": "reduction", "values": ["add", "mul", "max", "min"]}
+_REDUCE_OPS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if schema.name.startswith("Reduce")})
 # Uses of listed ops that fail in any type, each with a model that shows it. Those that build are left out.
 SUSPECTS: list[tuple[dict[str, Any], str]] = [
     *(
@@ -85,7 +86,12 @@ SUSPECTS: list[tuple[dict[str, Any], str]] = [
             {"what": f"{op} whose axes depend on the data", "op": [op], "computed_input": 1},
             f"(float[1, 8] x, int64[1] axes) => (float[] y) {{ y = {op} (x, axes) }}",
         )
-        for op in ("ReduceSum", "Squeeze", "Unsqueeze")
+        for op in ("Squeeze", "Unsqueeze")
+    ),
+    (
+        {"what": "reduction whose axes are computed", "op": _REDUCE_OPS, "unstored_input": 1},
+        "(float[1, 8] x) => (float[] y) { one = Constant <value_ints = [1]> ()  axes = Reshape (one, one) "
+        "y = ReduceSum (x, axes) }",
     ),
     *(
         (

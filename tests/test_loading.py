@@ -143,8 +143,15 @@ def test_the_summary_names_the_gpu_that_bfloat16_needs(tmp_path):
         ("u = Cast <to = 12> (a)  b = Cast <to = 1> (u)", "uint32 tensors"),
         (
             "t = ArgMax <keepdims = 0> (g)  u = Unsqueeze (t, first)  s = ReduceSum (a, u)  b = Add (a, s)",
-            "ReduceSum whose axes depend on the data",
+            "reduction whose axes are computed",
         ),
+        ("u = Reshape (one, one)  s = ReduceSum (a, u)  b = Add (a, s)", "reduction whose axes are computed"),
+        ("i = Identity (one)  u = Cast <to = 7> (i)  s = ReduceSum (a, u)  b = Add (a, s)", ""),
+        (
+            "t = ArgMax <keepdims = 0> (g)  u = Unsqueeze (t, first)  s = Unsqueeze (a, u)  b = Squeeze (s, first)",
+            "Unsqueeze whose axes depend on the data",
+        ),
+        ("u = Reshape (first, one)  s = Unsqueeze (a, u)  b = Squeeze (s, first)", ""),
         ("b, mean = LayerNormalization (a, g, g)", "LayerNormalization that gives its statistics"),
         ("s = ReduceSum (a, one)  b = Add (a, s)", ""),
     ],

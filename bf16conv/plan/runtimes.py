@@ -86,7 +86,15 @@ def _concerns(refusal: Refusal, node: Node) -> bool:
 def _applies(refusal: Refusal, node: Node, fixed: Callable[[], set[Value]]) -> bool:
     if refusal.attribute is not None and str(node.get(refusal.attribute)) not in refusal.values:
         return False
+    if refusal.unstored_input is not None and not _is_unstored(node.input(refusal.unstored_input)):
+        return False
     if refusal.computed_input is None:
         return True
     value = node.input(refusal.computed_input)
     return value is not None and not value.constant and value not in fixed()
+
+
+def _is_unstored(value: Value | None) -> bool:
+    while value and value.producer and value.producer.kind in {"Cast", "Identity"}:
+        value = value.producer.inputs[0]
+    return value is not None and not value.weight

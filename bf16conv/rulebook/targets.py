@@ -42,7 +42,7 @@ _TARGET = {
     "kernels": TABLE,
 }
 _REFUSAL = {"what": TEXT, "op": TEXTS, "types": TEXTS, "attribute": TEXT, "values": TEXTS}
-_REFUSAL |= dict.fromkeys(("input", "computed_input", "output"), NUMBER)
+_REFUSAL |= dict.fromkeys(("input", "computed_input", "unstored_input", "output"), NUMBER)
 _KERNEL = {"opsets": RANGE, "types": TABLE}
 
 
@@ -56,7 +56,8 @@ class Refusal:
     attribute: str | None = None
     values: Sequence[str] = ()  # of the attribute
     input: int | None = None  # is given
-    computed_input: int | None = None  # no constant
+    computed_input: int | None = None  # does not follow from constants and shapes
+    unstored_input: int | None = None  # is no constant, not even behind a Cast or an Identity
     output: int | None = None
 
 
