@@ -81,3 +81,26 @@ def test_a_position_that_is_far_off_is_a_finding_only_where_it_is_small(size, ve
     second = first.copy()
     second[:, 7] *= 1.3
     assert compared([first], [second]).verdict == verdict
+
+
+def speech(length):
+    """A quiet tone with one short, loud burst of hiss in which the error is largest, and a result that is 0.5% off."""
+    burst = slice(5000, 5100)
+    clip, error = 0.1 * np.sin(np.arange(length) / 9), randn(length, scale=1e-4)
+    clip[burst], error[burst] = randn(100, seed=1, scale=0.5), randn(100, seed=2, scale=0.005)
+    clip[5050], error[5050] = 0.01, 0.015
+    return F([clip]), F([clip + error])
+
+
+def test_a_waveforms_zero_crossing_is_no_lost_column():
+    clips, results = zip(*map(speech, (20_000, 30_000)), strict=True)
+    assert compared(clips, results, name="audio").findings == []
+
+
+@pytest.mark.parametrize("lost", [slice(900, 901), slice(900, 940)], ids=["a click", "a gap"])
+def test_a_short_loss_in_a_waveform_is_a_finding(lost):
+    clip, result = speech(400_000)
+    result[0, lost] = 0
+    report = compared([clip], [result], name="audio")
+    assert report.outputs[0].rel_l2 < 0.02
+    assert "the rest hides that [:, 9" in report.findings[0]

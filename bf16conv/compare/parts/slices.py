@@ -17,6 +17,7 @@ _READ_SINGLY = 128  # more columns than this are read as one vector, in which a 
 _FAINTEST_FEATURE = 0.01
 _FAINT = 32  # times smaller
 _KEPT_BATCHES = 16
+_WINDOW = 65  # slices, around one in their middle
 
 
 @dataclass
@@ -42,8 +43,18 @@ class _Slices:
             real &= size < typical / 8
         if probabilities:
             real &= self.noise / self.values > _SMALLEST_PROBABILITY**2
-        errors = np.where(real & (small_by_nature | ample | noisiest), np.sqrt(self.noise / self.signal), 0)
+        alone = np.sqrt(self.noise / self.signal)
+        errors = np.where(small_by_nature | ample, alone, np.where(noisiest, self._among_neighbours(alone), 0))
+        errors = np.where(real, errors, 0)
         return int(errors.argmax()), float(errors.max())
+
+    def _among_neighbours(self, alone: Array) -> Array:
+        """A waveform crosses zero where it is loud and noisy, so noise that neighbours share is judged with them."""
+        if len(alone) <= _READ_SINGLY:
+            return alone
+        signal, noise = (np.convolve(sums, np.ones(_WINDOW), "same") for sums in (self.signal, self.noise))
+        shared = self.noise < _STANDS_OUT**2 * (noise - self.noise) / (_WINDOW - 1)
+        return np.where(shared, np.sqrt(noise / signal), alone)
 
     def total(self) -> "_Slices":
         return _Slices(*(sums.sum() for sums in vars(self).values()))
