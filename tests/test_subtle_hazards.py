@@ -134,6 +134,13 @@ def test_a_variance_through_a_heavy_op(name):
     assert_sound(model, {"x": 0.8 + randn(1, 1, 32, 32, scale=0.05)}, "cancellation in")
 
 
+@pytest.mark.parametrize("square", ["r = Relu (h)  q = Mul (r, r)", "s = Sin (h)  p = Pow (s, two)  q = Add (h, p)"])
+def test_a_squaring_activation_before_a_norm_is_no_cancellation(square):
+    body = f"h = MatMul (x, w)  {square}  down = MatMul (q, v)  mean = ReduceMean (down, last)  y = Sub (down, mean)"
+    result = convert(graph("float[4, 32] x", "float[4, 32] y", body))
+    assert precisions(result)["down"] == "bfloat16"
+
+
 CODES = 20 + randn(16, 32)
 ENERGY = "q = Mul (x, x)  n = ReduceSum (q, last)"
 DISTANCES = {

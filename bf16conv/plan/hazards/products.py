@@ -112,11 +112,11 @@ def _cancelling(hazards: Hazards, first: _Term, second: _Term) -> list[Vertex]:
     """The heavy vertices to keep, if `first` is a sum of products that `second` nearly cancels."""
     if not first.summed:
         return []
-    # |a|² against ab. A factor may have taken up the sign, so only two plain energies are sure to add.
+    # |a|² against ab. A factor may have taken up the sign, so only light terms of one sign are sure to add.
     if first.is_energy and second.summed and first.factors[0] in second.factors:
-        both_plain = second.is_energy and first.sign == second.sign and first.heavy == second.heavy
+        itself = second.is_energy and first.heavy == second.heavy  # as where a norm takes off its mean
         light_and_alike = not second.heavy and first.sign == second.sign
-        return [] if both_plain or light_and_alike else [*first.heavy, *second.heavy]
+        return [] if itself or light_and_alike else [*first.heavy, *second.heavy]
     # E[xy] against E[x]E[y].
     if first.sign * second.sign < 0:
         ways = [_way_back(hazards, factor, first.factors) for factor in second.factors]
