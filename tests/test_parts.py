@@ -101,6 +101,17 @@ def test_multiply_adds(inputs, node, count):
     assert estimated_multiply_adds(model.graph.nodes[0], infer_shapes(model, typical=True)) == count
 
 
+@pytest.mark.parametrize(
+    ("layout", "shape", "places"),
+    [(0, (9, None, 5), 9), (0, (None, 2, 5), 256), (0, (None, None, 5), 128), (1, (None, 9, 5), 9)],
+)
+def test_a_recurrent_ops_unknown_batch_is_one_sample(layout, shape, places):
+    text = "(float[] a, float[] b, float[] c) => (float[] y) { y = LSTM <hidden_size = 3, layout = %d> (a, b, c) }"
+    node = load(parse(text % layout)).graph.nodes[0]
+    shapes = dict(zip(node.inputs, [shape, (1, 12, 5), (1, 12, 3)], strict=True))
+    assert estimated_multiply_adds(node, shapes) == places * (60 + 36)
+
+
 def test_the_share_is_weighed_by_multiply_adds():
     text = "(float[4, 32] x) => (float[4, 8] y) { a = MatMul (x, w) y = MatMul (a, v) }"
     model = parse(text, w=weight(32, 24), v=weight(24, 8))

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from bf16conv.model.casts import source
 from bf16conv.model.graph import Model, Node, Value
-from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, Work, facts
+from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, RECURRENT, Work, facts
 from bf16conv.model.shapes import TYPICAL_AXIS, Shape
 from bf16conv.rulebook.files import built_in
 
@@ -69,6 +69,9 @@ def estimated_multiply_adds(node: Node, shapes: Mapping[Value, Shape]) -> int:
     if node.kind not in HEAVY:
         return 0
     inputs = [estimated_dims(value, shapes) for value in node.inputs]
+    time_comes_first = node.kind in RECURRENT and not node.get("layout")
+    if time_comes_first and (data := node.input(0)) and data in shapes:
+        inputs[0] = [size or typical for size, typical in zip(shapes[data], (TYPICAL_AXIS, 1), strict=False)]
     needs_no_output = facts(node.kind).work in {Work.RECURRENT, Work.PACKED_PRODUCT, Work.EXPERTS}
     if node.input(0) in shapes and (node.output(0) in shapes or needs_no_output):
         return multiply_adds(node, inputs, estimated_dims(node.output(0), shapes))
