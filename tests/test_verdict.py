@@ -1,6 +1,7 @@
 """PASSED means that the model still does its job, and honest rounding raises no alarm."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -288,6 +289,12 @@ def test_a_row_of_nans_agrees_with_nothing():
 def test_ties_do_not_put_every_class_among_the_best_five():
     (found,) = compared([np.eye(10)], [np.zeros((10, 10))]).outputs
     assert (found.top1, found.top5) == (0.1, 0.5)
+
+
+def test_the_distance_between_labels_is_shown_as_no_batchs_error():
+    report = compared([np.array([4, 3])] * 2, [np.array([4, 3]), np.array([4, 7])])
+    assert report.outputs[0].worst_rel_l2 == 0.8
+    assert not re.search(r"80(\.0+)?%", str(report) + report._repr_html_())
 
 
 def test_an_integer_output_shows_mismatches_and_no_norm():

@@ -133,8 +133,9 @@ def _outputs(console: Console, report: Content) -> None:
     print_table(console, list(shown), zip(*shown.values(), strict=True))
     if hidden := len(report.comparison.outputs) - len(outputs):
         say(console, f"and {hidden} outputs with smaller errors")
-    worst = max(outputs, key=lambda output: output.worst_rel_l2 or 0)
-    if report.comparison.batches > 1 and worst.worst_rel_l2:
+    floating = (output for output in outputs if output.mismatches is None)
+    worst = max(floating, key=lambda output: output.worst_rel_l2 or 0, default=None)
+    if report.comparison.batches > 1 and worst and worst.worst_rel_l2:
         say(console, f"Worst batch: {worst.worst_batch}, at {percent(worst.worst_rel_l2)}")
     if passing := wording.passing(report.verification):
         say(console, passing)
