@@ -1,5 +1,6 @@
 """Converting to a tolerance."""
 
+import itertools
 import json
 import math
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from bf16conv.compare.effects import Suspect
 from bf16conv.execute.runner import Runner
 from bf16conv.tuning.moves import Move
 from bf16conv.tuning.objective import Result
-from bf16conv.tuning.search import Deadline, Search
+from bf16conv.tuning.search import Deadline, OutOfTime, Search
 
 BATCHES = [{"x": randn(32, 32, seed=seed)} for seed in range(4)]
 NEAR_ONE = np.float32(1 + randn(32, 32, scale=0.002))
@@ -211,6 +212,19 @@ def test_a_move_that_the_last_one_made_needless_is_given_back():
 def test_moves_that_cost_almost_nothing_are_taken_if_they_pay():
     assert searched((3, 1000), (0.9, 10), (0.1, 100_000)) == [0, 1]
     assert searched((3, 1000), (0.2, 10), (0.9, 100_000)) == [0]
+
+
+@pytest.mark.parametrize(("seconds", "has_a_plan"), [(60, True), (6000, False)])
+def test_a_plan_comes_before_probing_that_might_outlast_the_time(seconds, has_a_plan, monkeypatch):
+    def interrupted(suspects, budget):
+        raise OutOfTime
+
+    monkeypatch.setattr("bf16conv.tuning.search.time", SimpleNamespace(monotonic=itertools.count().__next__))
+    moves = [Move([], Suspect({}, effect, effect), 1000, 0, 0) for effect in (3, 0.1, 0.1, 0.1)]
+    search = Search(Scripted(moves), frozenset, [None], [], Deadline(seconds))
+    with pytest.raises(OutOfTime):
+        search.run(moves, lambda batches: SimpleNamespace(measure=interrupted))
+    assert (search.best() is not None) == has_a_plan
 
 
 def test_a_move_that_was_never_probed_says_so(files, tmp_path, monkeypatch):

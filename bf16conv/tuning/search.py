@@ -31,8 +31,11 @@ class Deadline:
     def __init__(self, seconds: float | None) -> None:
         self._end = math.inf if seconds is None else time.monotonic() + seconds
 
+    def leaves(self, seconds: float) -> bool:
+        return time.monotonic() + seconds <= self._end
+
     def check(self) -> None:
-        if time.monotonic() > self._end:
+        if not self.leaves(0):
             raise OutOfTime
 
 
@@ -72,17 +75,18 @@ class Search:
 
     def run(self, moves: list[Move], prober: Callable[[Sequence[Batch]], Prober]) -> None:
         """Whenever it is stopped, `best` holds what it has found."""
-        self.moves = moves
+        self.moves, started = moves, time.monotonic()
         self.passes(())
+        probing_seconds = _PROBES * (time.monotonic() - started)  # at most
 
         # 1. If all the light moves together are enough, no heavy op need move.
         light = [move for move in moves if move.is_light]
         light_is_enough = 0 < len(light) < len(moves) and self.passes(light)
         candidates = light if light_is_enough else moves
 
-        # 2. In a large model, get a fair plan first, from the nodes' own errors alone.
-        if len(candidates) > _MANY_MOVES and not light_is_enough:
-            self._bisect(self._ordered(candidates, lambda move: move.suspect.prior), len(candidates) // 64)
+        # 2. In a large model, or with little time, get a fair plan first, from the nodes' own errors alone.
+        if not light_is_enough and (len(moves) > _MANY_MOVES or not self._deadline.leaves(probing_seconds)):
+            self._bisect(self._ordered(moves, lambda move: move.suspect.prior), max(len(moves) // 64, 1))
 
         # 3. Probe each move's effect on the outputs, and take as few as pass, the best first.
         probe = prober(self._searched)
