@@ -27,6 +27,7 @@ from bf16conv.execute.trials import synthetic_batches
 from bf16conv.flags import Flag, as_flags
 from bf16conv.model.decoder import find_decoder
 from bf16conv.model.graph import Model
+from bf16conv.model.ops import RANDOM
 from bf16conv.model.state import state_pairs
 from bf16conv.normalise.widen import widened
 from bf16conv.numerics import BFLOAT16, FLOAT16, FORMATS
@@ -195,12 +196,8 @@ def judge(
         listed.append(
             Finding(f"{text}; convert with --data to keep such values in range, or use bfloat16", listed[0].fails)
         )
-    if check.engine == "openvino" and FLOAT16 in formats:
-        listed.append(
-            Finding("OpenVINO computes float16 in float32 on the CPU, which hides rounding and overflow", False)
-        )
-    elif check.engine == "openvino" and not cpu_has_bf16():
-        listed.append(Finding("this CPU has no bfloat16 instructions, so OpenVINO only emulated bfloat16", False))
+    if check.engine == "openvino":
+        listed += [Finding(text, False) for text in _limits_of_openvino(original.model, FLOAT16 in formats, listed)]
     _log.info("verify: %d batches, %d findings", found.batches, len(listed))
     return Verification(
         original=original.model.label,
@@ -216,6 +213,17 @@ def judge(
         notes=tuple(_notes(original.model, check, found)),
         inputs=(*original.model.files(), *converted.model.files(), *check.files()),
     )
+
+
+def _limits_of_openvino(original: Model, has_float16: bool, listed: list[Finding]) -> Iterator[str]:
+    if has_float16:
+        yield "OpenVINO computes float16 in float32 on the CPU, which hides rounding and overflow"
+    elif not cpu_has_bf16():
+        yield "this CPU has no bfloat16 instructions, so OpenVINO only emulated bfloat16"
+    drawing = (node for node in original.graph.walk() if node.kind in RANDOM and node.op != "Dropout")
+    if listed and (node := next(drawing, None)):
+        cause = f"OpenVINO draws other random numbers at {node.id!r} in each run, which may be the whole difference"
+        yield f"{cause}; the default engine gives both models the same ones"
 
 
 def unverified(original: str, converted: str, gate: Gate, why: str) -> Verification:

@@ -132,6 +132,15 @@ def test_a_mask_that_is_saturated_at_run_time_still_masks_on_openvino(dtype):
     assert bf16conv.diff(model, result, data=data, engine="openvino").outputs[0].rel_l2 < 0.02
 
 
+@pytest.mark.parametrize(("scale", "blamed"), [(1, True), (1e-6, False)])
+def test_a_native_run_says_that_it_does_not_share_random_numbers(scale, blamed):
+    text = """(float[4, 32] x) => (float[4, 32] y) {
+        noise = RandomUniformLike (x)  s = Mul (noise, scale)  y = Add (x, s) }"""
+    model = parse(text, scale=np.float32(scale))
+    report = bf16conv.diff(model, model, data={"x": randn(4, 32)}, engine="openvino")
+    assert any("other random numbers at 'noise'" in finding for finding in report.findings) == blamed
+
+
 def test_a_native_run_cannot_compare_layers():
     model = convnet("y = Relu (c)")
     with pytest.raises(bf16conv.Error, match="layers are compared by emulation"):
