@@ -27,7 +27,7 @@ from bf16conv.execute.trials import synthetic_batches
 from bf16conv.flags import Flag, as_flags
 from bf16conv.model.decoder import find_decoder
 from bf16conv.model.graph import Model
-from bf16conv.model.ops import RANDOM
+from bf16conv.model.ops import NOISE_SOURCES
 from bf16conv.model.state import state_pairs
 from bf16conv.normalise.widen import widened
 from bf16conv.numerics import BFLOAT16, FLOAT16, FORMATS
@@ -220,7 +220,7 @@ def _limits_of_openvino(original: Model, has_float16: bool, listed: list[Finding
         yield "OpenVINO computes float16 in float32 on the CPU, which hides rounding and overflow"
     elif not cpu_has_bf16():
         yield "this CPU has no bfloat16 instructions, so OpenVINO only emulated bfloat16"
-    drawing = (node for node in original.graph.walk() if node.kind in RANDOM and node.op != "Dropout")
+    drawing = (node for node in original.graph.walk() if node.kind in NOISE_SOURCES)
     if listed and (node := next(drawing, None)):
         cause = f"OpenVINO draws other random numbers at {node.id!r} in each run, which may be the whole difference"
         yield f"{cause}; the default engine gives both models the same ones"

@@ -164,6 +164,7 @@ HEAVY = _where(lambda op: op.work)
 RECURRENT = _where(lambda op: op.work is Work.RECURRENT)
 ATTENTION = _where(lambda op: op.work in {Work.ATTENTION, Work.PROJECTED_ATTENTION})
 RANDOM = _where(lambda op: op.random)
+NOISE_SOURCES = RANDOM - {"Dropout"}  # which draws only in training
 COMPARISONS = _where(lambda op: op.exact is COMPARED)
 INTEGER_HEAVY = _with_role(Role.INTEGER_HEAVY)
 REARRANGERS = _with_role(Role.REARRANGES)

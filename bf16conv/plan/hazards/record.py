@@ -5,7 +5,7 @@ from functools import cached_property
 
 from bf16conv.model.casts import source
 from bf16conv.model.graph import Value
-from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, RANDOM, SPARSE_SEGMENT, Reach
+from bf16conv.model.ops import HEAVY, INTEGER_HEAVY, NOISE_SOURCES, SPARSE_SEGMENT, Reach
 from bf16conv.numerics import Format
 from bf16conv.plan.flow import Flow, Vertex
 from bf16conv.plan.idioms import Idioms
@@ -76,7 +76,7 @@ def _makes_data(vertex: Vertex) -> bool:
     first = source(vertex.inputs[0]) if vertex.inputs else None
     if vertex.kind == "Gather" or vertex.kind in SPARSE_SEGMENT:
         return bool(first and first.constant and len(first.constant.proto.dims) > 1)
-    return vertex.kind in RANDOM - {"Dropout"} or bool(first and first.type in _SAMPLE_TYPES)
+    return vertex.kind in NOISE_SOURCES or bool(first and first.type in _SAMPLE_TYPES)
 
 
 def _passes_values(vertex: Vertex, value: Value) -> bool:
