@@ -58,10 +58,13 @@ def _einsum(equation: str, inputs: Sequence[Dims]) -> int:
     return math.prod(sizes.values())
 
 
-def estimated_dims(value: Value | None, shapes: Mapping[Value, Shape], otherwise: Dims = ()) -> Dims:
+def estimated_dims(
+    value: Value | None, shapes: Mapping[Value, Shape], otherwise: Dims = (), *, batch_axis: int = 0
+) -> Dims:
     if value is None or value not in shapes:
         return otherwise
-    return [(TYPICAL_AXIS if axis else 1) if size is None else size for axis, size in enumerate(shapes[value])]
+    sizes = enumerate(shapes[value])
+    return [(1 if axis == batch_axis else TYPICAL_AXIS) if size is None else size for axis, size in sizes]
 
 
 def estimated_multiply_adds(node: Node, shapes: Mapping[Value, Shape]) -> int:
@@ -69,9 +72,8 @@ def estimated_multiply_adds(node: Node, shapes: Mapping[Value, Shape]) -> int:
     if node.kind not in HEAVY:
         return 0
     inputs = [estimated_dims(value, shapes) for value in node.inputs]
-    time_comes_first = node.kind in RECURRENT and not node.get("layout")
-    if time_comes_first and (data := node.input(0)) and data in shapes:
-        inputs[0] = [size or typical for size, typical in zip(shapes[data], (TYPICAL_AXIS, 1), strict=False)]
+    if node.kind in RECURRENT and not node.get("layout"):  # time comes first
+        inputs[0] = estimated_dims(node.input(0), shapes, batch_axis=1)
     needs_no_output = facts(node.kind).work in {Work.RECURRENT, Work.PACKED_PRODUCT, Work.EXPERTS}
     if node.input(0) in shapes and (node.output(0) in shapes or needs_no_output):
         return multiply_adds(node, inputs, estimated_dims(node.output(0), shapes))
