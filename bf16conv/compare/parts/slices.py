@@ -44,8 +44,9 @@ class _Slices:
         if probabilities:
             real &= self.noise / self.values > _SMALLEST_PROBABILITY**2
         alone = np.sqrt(self.noise / self.signal)
-        errors = np.where(small_by_nature | ample, alone, np.where(noisiest, self._among_neighbours(alone), 0))
-        errors = np.where(real, errors, 0)
+        errors = np.where(real & (small_by_nature | ample), alone, 0)
+        if (by_noise_only := real & noisiest & ~(small_by_nature | ample)).any():
+            errors = np.where(by_noise_only, self._among_neighbours(alone), errors)
         return int(errors.argmax()), float(errors.max())
 
     def _among_neighbours(self, alone: Array) -> Array:
