@@ -7,9 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bf16conv.api.folders import FolderReport, convert_folder
-    from bf16conv.api.functions import Session, convert, diff, run, tune
-    from bf16conv.api.report import Report
+    from bf16conv.api.functions import Session, convert, convert_folder, diff, run, tune
+    from bf16conv.api.reports import FolderReport, Report
     from bf16conv.api.results import Conversion, Tuning
     from bf16conv.config.rules import NodeInfo, Rule
     from bf16conv.support.errors import Error
@@ -29,15 +28,14 @@ __all__ = [
     "run",
     "tune",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
-    **dict.fromkeys(("Session", "convert", "diff", "run", "tune"), "api.functions"),
-    **dict.fromkeys(("FolderReport", "convert_folder"), "api.folders"),
+    **dict.fromkeys(("Session", "convert", "convert_folder", "diff", "run", "tune"), "api.functions"),
+    **dict.fromkeys(("FolderReport", "Report"), "api.reports"),
     **dict.fromkeys(("NodeInfo", "Rule"), "config.rules"),
     **dict.fromkeys(("Conversion", "Tuning"), "api.results"),
     "Error": "support.errors",
-    "Report": "api.report",
 }
 
 if not TYPE_CHECKING:  # onnx takes most of a second to import, and `bf16conv --help` needs none of it

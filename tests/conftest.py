@@ -12,7 +12,7 @@ import bf16conv
 def no_real_loads(request, monkeypatch):
     """Each costs a process, so only the tests marked `loads` try the installed runtimes."""
     if not request.node.get_closest_marker("loads"):
-        monkeypatch.setattr("bf16conv.commands.load_check._load", lambda *arguments: {})
+        monkeypatch.setattr("bf16conv.pipeline.load_check._try", lambda *arguments: None)
 
 
 @pytest.fixture(scope="session")

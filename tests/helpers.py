@@ -101,7 +101,7 @@ def convert(model, *, checker=True, **options):
     assert model.SerializeToString() == before
     if checker:
         onnx.checker.check_model(result.model, full_check=True)
-    if not options.get("bf16_io"):
+    if not options.get("narrow_all_io"):
         assert interface(result.model) == interface(model)
     assert bf16conv.convert(result.model, **options).model == result.model
     return result

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
@@ -12,17 +13,20 @@ from bf16conv.backends.timing import seconds_per_call
 from bf16conv.support.diagnostics import Diagnostic
 
 if TYPE_CHECKING:  # a runtime's own process starts faster without onnx
-    from bf16conv.ir.graph import Graph, Model
+    from bf16conv.ir.graph import Graph, Model, Node, Value
 
 Feed = Mapping[str, Any]
 Outputs = Mapping[str, Any]
+Kernel = Callable[[list[Any]], list[Any]]  # computes one node in float32
+Override = Callable[[Kernel, list[Any]], list[Any]]  # computes a node in place of its kernel
+How = Literal["emulated", "measured", "recorded"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     """What a verdict rests on. A part that is not known is None."""
 
-    how: Literal["emulated", "measured", "recorded"]
+    how: How
     runtime: str | None = None
     version: str | None = None
     device: str | None = None
@@ -55,11 +59,15 @@ class Session(ABC):
         return []
 
     def trace(self, feed: Feed, names: Collection[str]) -> dict[str, Any]:
-        """These tensors of the main graph, if the backend `traces`."""
+        """These tensors of the main graph, from a real runtime."""
         raise NotImplementedError
 
     def fallback(self) -> list[tuple[str, str]] | None:
         """The name and op of each node that the device left to the CPU. None on a CPU, or if it is not known."""
+        return None
+
+    def emulation(self) -> Emulation | None:
+        """The session itself, if its runs can be followed and changed node by node."""
         return None
 
     def close(self) -> None:  # noqa: B027 (only some sessions hold anything)
@@ -72,10 +80,68 @@ class Session(ABC):
         self.close()
 
 
+class Event(NamedTuple):
+    """A node that has just run."""
+
+    node: Node
+    inputs: list[Any]
+    outputs: list[Any]
+
+
+@dataclass
+class State:
+    """One emulated run in progress. A fork resumes from the same place."""
+
+    values: dict[Value, Any]
+    by_node: bool = False  # node by node, so that every tensor can be seen or changed
+    overrides: Mapping[Node, Override] = field(default_factory=dict)
+    position: int = 0
+    counts: Counter[Node] = field(default_factory=Counter)  # of iterations and random draws
+
+    def fork(self, overrides: Mapping[Node, Override]) -> State:
+        return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides)
+
+
+class Emulation(Session):
+    """A session whose runs can be followed and changed node by node."""
+
+    entered: Collection[Graph]
+
+    def emulation(self) -> Emulation:
+        return self
+
+    @abstractmethod
+    def start(self, feed: Feed) -> State: ...
+
+    @abstractmethod
+    def events(self, state: State, stop: int | None = None) -> Iterator[Event]:
+        """Runs on, up to the position `stop`."""
+
+    @abstractmethod
+    def finish(self, state: State) -> dict[str, Any]:
+        """Runs to the end, and returns the outputs."""
+
+    @abstractmethod
+    def positions(self) -> Mapping[Node, int]:
+        """Where a run reaches each node, or the node whose body holds it."""
+
+    @abstractmethod
+    def constant(self, value: Value) -> Any: ...
+
+    @abstractmethod
+    def kernel(self, node: Node) -> Kernel:
+        """Computes the node in float32. Raises ExecutionError."""
+
+    @abstractmethod
+    def is_steady(self, node: Node) -> bool:
+        """Whether it only recasts or rearranges a weight, and so gives the same in every run."""
+
+
 class Backend(ABC):
     name: str
+    title: str  # for messages
+    how: How
     runs = True  # or it only tells whether a file loads
-    traces = False  # its sessions show the tensors inside a model
 
     @abstractmethod
     def open(self, model: Model) -> Session:

@@ -3,10 +3,9 @@
 import platform
 import re
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from bf16conv.backends.emulator.backend import Emulator
 from bf16conv.backends.emulator.engine import KERNEL_SOURCES, Engine, UserKernels
+from bf16conv.backends.emulator.runner import Emulator
 from bf16conv.backends.interface import Backend
 from bf16conv.backends.onnxruntime import OnnxRuntime
 from bf16conv.backends.openvino import OpenVino
@@ -30,15 +29,11 @@ if platform.machine().lower() in {"aarch64", "arm64"}:
     REAL_RUNTIMES["ort-arm64"] = REAL_RUNTIMES["ort-cpu"]
 
 
-class Backends(NamedTuple):
-    reference: Emulator  # runs the original, in true float32 on the CPU, and every probe
-    candidate: Backend
-
-
-def backends_for(engine: str | None, kernels: UserKernels | None = None) -> Backends:
+def backends_for(engine: str | None, kernels: UserKernels) -> tuple[Emulator, Backend]:
+    """Returns the emulator, which runs the original and every probe, and what runs the converted model."""
     if engine is None or engine in KERNEL_SOURCES:
-        return Backends(emulator := Emulator(Engine(engine, kernels)), emulator)
-    return Backends(Emulator(Engine(None, kernels)), real_runtime(engine, KERNEL_SOURCES))
+        return (emulator := Emulator(Engine(engine, kernels))), emulator
+    return Emulator(Engine(None, kernels)), real_runtime(engine, KERNEL_SOURCES)
 
 
 def real_runtime(engine: str, others: Iterable[str] = ()) -> Runtime:

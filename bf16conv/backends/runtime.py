@@ -8,8 +8,7 @@ import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -21,7 +20,7 @@ import numpy as np
 from bf16conv.backends.interface import Backend, Feed, KernelTime, Machine, Session
 from bf16conv.backends.timing import seconds_per_call
 from bf16conv.backends.worker import Crashed, TimedOut, Unavailable, Worker
-from bf16conv.support.errors import Error, ExecutionError, brief
+from bf16conv.support.errors import Error, ExecutionError, TimeLimitError, brief
 
 if TYPE_CHECKING:
     from bf16conv.ir.graph import Model
@@ -66,10 +65,9 @@ class Program(ABC):
 
 
 class Runtime(Backend):
-    title: str
+    how = "measured"
     module: str  # that must be installed
     install: str  # how to get it
-    traces = True
     _machine: Machine | None = None
 
     @abstractmethod
@@ -108,14 +106,31 @@ class Runtime(Backend):
     def open(self, model: Model) -> Session:
         return _RuntimeSession(self, model)
 
+    def try_file(self, path: Path, feed: Feed, seconds: float) -> Machine:
+        """Loads a file and, if the runtime `runs`, runs the feed. Raises what `Worker.call` does."""
+        with closing(Worker()) as worker:
+            worker.make(seconds, self.load, str(path.absolute()), samples_of(feed))
+            if self.runs and feed:
+                worker.call(seconds, "run", feed)
+            machine: Machine = worker.call(seconds, "machine")
+        return machine
+
 
 class _RuntimeSession(Session):
-    """Starts the runtime's process at the first run, and again after a crash."""
+    """Starts the runtime's process at the first run, and again after a crash.
+
+    A model that is not known to be a file of its own is saved at once, so that no later change to a file reaches it.
+    """
 
     def __init__(self, runtime: Runtime, model: Model) -> None:
+        from bf16conv.ir.io.save import save
+
         self.model, self._runtime = model, runtime
         self._worker: Worker | None = None
-        self._folder: TemporaryDirectory[str] | None = None
+        self._folder = None if model.file else TemporaryDirectory()
+        self._file = model.file or Path(self._folder.name if self._folder else "", "model.onnx")
+        if self._folder:
+            save(model, self._file, external=None)
 
     def run(self, feed: Feed) -> dict[str, Any]:
         from bf16conv.numerics.formats import widen
@@ -135,7 +150,7 @@ class _RuntimeSession(Session):
 
     def trace(self, feed: Feed, names: Collection[str]) -> dict[str, Any]:
         """As further outputs, which may keep the runtime from fusing the nodes that make them."""
-        model = replace(self.model.copy(), path=None)
+        model = self.model.copy()
         model.graph.outputs += [v for v in model.graph.values() if v.name in names and v not in model.graph.outputs]
         with self._runtime.open(model) as session:
             return session.run(feed)
@@ -154,20 +169,14 @@ class _RuntimeSession(Session):
             self._worker.close()
         if self._folder:
             self._folder.cleanup()
-        self._worker = self._folder = None
+        self._worker = None
 
     def _call(self, method: str, feed: Feed, *arguments: Any) -> Any:
-        from bf16conv.ir.types import numpy_type
-
-        types = {value.name: numpy_type(value.type) for value in self.model.graph.inputs if value.name in feed}
-        with np.errstate(over="ignore"):
-            typed = {
-                name: feed[name] if dtype is None else np.asarray(feed[name], dtype) for name, dtype in types.items()
-            }
+        typed = in_own_types(self.model, feed)
         if not self._worker:
-            path, worker = self._file(), Worker()
+            worker = Worker()
             with self._blaming():
-                worker.make(_patience(), self._runtime.load, path, samples_of(typed))
+                worker.make(_patience(), self._runtime.load, str(self._file.absolute()), samples_of(typed))
             self._worker = worker
         return self.ask(method, typed, *arguments)
 
@@ -176,23 +185,21 @@ class _RuntimeSession(Session):
         try:
             yield
         except (RuntimeError, Crashed, TimedOut) as error:
-            advice = f"; set {_TIMEOUT} to wait longer" * isinstance(error, TimedOut)
-            raise ExecutionError(
-                f"{self.model.label}: {self._runtime.title} cannot run it: {brief(error)}{advice}"
-            ) from error
+            text = f"{self.model.label}: {self._runtime.title} cannot run it: {brief(error)}"
+            if isinstance(error, TimedOut):
+                raise TimeLimitError(f"{text}; set {_TIMEOUT} to wait longer") from error
+            raise ExecutionError(text) from error
         finally:
             if self._worker and not self._worker.close.alive:
                 self._worker = None
 
-    def _file(self) -> str:
-        from bf16conv.ir.io.save import save
 
-        if self.model.path:
-            return str(self.model.path.absolute())
-        if not self._folder:
-            self._folder = TemporaryDirectory()
-            save(self.model, Path(self._folder.name, "model.onnx"), external=None)
-        return str(Path(self._folder.name, "model.onnx"))
+def in_own_types(model: Model, feed: Feed) -> Feed:
+    from bf16conv.ir.types import numpy_type
+
+    types = {value.name: numpy_type(value.type) for value in model.graph.inputs if value.name in feed}
+    with np.errstate(over="ignore"):
+        return {name: feed[name] if dtype is None else np.asarray(feed[name], dtype) for name, dtype in types.items()}
 
 
 def _patience() -> float:

@@ -11,7 +11,7 @@ from bf16conv.backends.worker import Unavailable
 class TensorRt(Runtime):
     name, title, module = "tensorrt", "TensorRT-RTX", "tensorrt_rtx_bindings"
     install = "see docs/deploy-tensorrt.md"
-    runs = traces = False
+    runs = False
 
     def load(self, path: str, samples: Samples) -> Program:
         return _Built(build_tensorrt(path, samples))

@@ -8,10 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bf16conv.backends.emulator.runner import Runner
-from bf16conv.backends.interface import Feed, Outputs
+from bf16conv.backends.interface import Emulation, Feed, Outputs
 from bf16conv.blame.effects import Prober, Suspect
-from bf16conv.blame.fixes import Fixer
 from bf16conv.blame.layers import Layers
 from bf16conv.blame.local import Local, survey
 from bf16conv.blame.rounding import Rounding, find_roundings
@@ -24,7 +22,6 @@ _LISTED = 10
 _GROUPS, _CONFIRMED = 8, 5  # of a larger model's nodes
 _MAGNIFIED_RUNS = 24
 _MOSTLY, _ALIKE = 0.8, 0.6  # as shares of an error
-_CANCELLING = 1.25  # independent errors would add in squares to about the whole
 _AMPLIFIED = 0.02  # over ten times the error that rounding to bfloat16 makes
 
 
@@ -39,7 +36,7 @@ class Culprit:
     cause: str
     detail: str
     keep_fp32: tuple[str, ...]
-    rel_l2_after: float | None
+    rel_l2_after: float | None = None  # of the plan with its fix and those before it; None if that was not run
     undoes_conversion: bool = False  # with the fixes before it, it leaves none of the work in 16 bits
 
 
@@ -55,21 +52,22 @@ def own_errors(traced: Layers, feed: Feed) -> Blame:
     return Blame({node: local.own for node, local in errors.items()})
 
 
-def blame(traced: Layers, feeds: list[Feed], outputs: list[str], error: float, first_non_finite: Node | None) -> Blame:
-    """`feeds` are the worst, and `error` is the first's. `first_non_finite` is given if it broke an output.
+def blame(traced: Layers, whole: Feed, outputs: list[str], error: float, first_non_finite: Node | None) -> Blame:
+    """Finds the culprits on the worst batch, whose `error` is given.
 
-    In a large model, a part of the batch finds the suspects, and only those that are listed run on the whole of it.
+    `first_non_finite` is given if it broke an output. In a large model, a part of the batch finds the suspects, and
+    only those that are listed run on the whole of it.
     """
     original, scales = traced.original, dict.fromkeys(outputs, 1.0)
     roundings = find_roundings(traced.pairs, traced.converted)
 
     def run_both(feed: Feed) -> tuple[Outputs, Outputs]:
-        expected, actual = (each.finish(each.start(feed, by_node=True)) for each in (original, traced.converted))
+        expected, actual = (each.finish(each.start(feed)) for each in (original, traced.converted))
         return expected, actual
 
-    prober = Prober(original, feeds[:1], scales)
-    part = smaller(feeds[0], run_both, outputs, error) if len(roundings) > FEW_NODES else feeds[0]
-    for feed in [part, feeds[0]]:
+    prober = Prober(original, [whole], scales)
+    part = smaller(whole, run_both, outputs, error) if len(roundings) > FEW_NODES else whole
+    for feed in [part, whole]:
         errors = survey(original, roundings, [feed]).errors
         own = {node: local.own for node, local in errors.items()}
         suspects = {
@@ -79,13 +77,13 @@ def blame(traced: Layers, feeds: list[Feed], outputs: list[str], error: float, f
         }
         listed, explained = list(suspects), 1.0
         if len(suspects) > FEW_NODES:
-            listed, explained = _shortlist(listed, prober if feed is feeds[0] else Prober(original, [feed], scales))
+            listed, explained = _shortlist(listed, prober if feed is whole else Prober(original, [feed], scales))
             if not explained and math.isfinite(error):
                 return Blame(own, spread_over=len(suspects))
         prober.measure(listed, len(listed))
         effects = {suspects[suspect]: suspect.effect for suspect in listed if suspect.effect}
         # If they explain much less of the whole than of the part, the other samples have faults of their own.
-        if feed is feeds[0] or math.hypot(*effects.values()) >= _MOSTLY * explained * error:
+        if feed is whole or math.hypot(*effects.values()) >= _MOSTLY * explained * error:
             break
     if breaker := math.inf not in effects.values() and first_non_finite:  # no one node does it alone
         effects[breaker] = math.inf
@@ -99,11 +97,6 @@ def blame(traced: Layers, feeds: list[Feed], outputs: list[str], error: float, f
         # A consumer that stays narrow would round the exact output again.
         at_output = causes[node][0] in {"output rounding", "cancellation", "overflow"}
         fixes[node] = [node, *(_rounding_again(node, consumers) if at_output else ())]
-    cancelling = _CANCELLING * error < math.hypot(*effects.values()) < math.inf
-    after = (fixer := Fixer(original.model, roundings)).in_turn(fixes, prober)
-    if cancelling and fixer.do_harm(after):  # one batch is too few to choose among fixes
-        after = fixer.that_help(fixes, Prober(original, feeds, scales) if feeds[1:] else prober)
-    undoing = fixer.undoing({node: fixes[node] for node in after})
     op_names = {name for node in original.model.graph.walk() for name in (node.op, *node.origin_ops)}
     culprits = [
         Culprit(
@@ -114,10 +107,8 @@ def blame(traced: Layers, feeds: list[Feed], outputs: list[str], error: float, f
             cause=causes[node][0],
             detail=causes[node][1],
             keep_fp32=tuple(selector_for(kept.id, op_names) for kept in fixes[node]),
-            rel_l2_after=after.get(node),
-            undoes_conversion=node in undoing,
         )
-        for node in list(dict.fromkeys([*after, *fixes]))[:_LISTED]
+        for node in list(fixes)[:_LISTED]
     ]
     return Blame(own, culprits)
 
@@ -146,7 +137,7 @@ def _rounding_again(node: Node, consumers: dict[Node | None, list[Rounding]]) ->
     return found[1:8]
 
 
-def _cause(original: Runner, rounding: Rounding | None, local: Local, *, broke: bool) -> tuple[str, str]:
+def _cause(original: Emulation, rounding: Rounding | None, local: Local, *, broke: bool) -> tuple[str, str]:
     """`broke`: the node made the first NaN or Inf, although its rounding alone makes none."""
     for index in sorted(rounding.weights.inputs) if rounding else ():
         if rounding and not rounding.arrivals[index].through and (value := rounding.node.inputs[index]):

@@ -5,12 +5,12 @@ the effect is shared out by local error, since independent errors add in squares
 """
 
 import math
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from bf16conv.backends.emulator.runner import Override, Runner
-from bf16conv.backends.interface import Feed
+from bf16conv.backends.interface import Emulation, Feed, Override
 from bf16conv.ir.graph import Node
 from bf16conv.metrics.difference import relative_error
 from bf16conv.support import progress
@@ -34,20 +34,15 @@ class Suspect:
 class Prober:
     def __init__(
         self,
-        runner: Runner,
+        runner: Emulation,
         feeds: Sequence[Feed],
         scales: Mapping[str, float],
         checkpoint: Callable[[], None] = lambda: None,
     ) -> None:
         """The outputs in `scales` count, each divided by its scale. `checkpoint` may raise to end the work."""
         self._runner, self._feeds, self._scales, self._checkpoint = runner, feeds, scales, checkpoint
-        self._references = [runner.finish(runner.start(feed, by_node=True)) for feed in feeds]
-        segments = runner.segments(runner.model.graph, by_node=True)
-        self._position = {
-            node: index
-            for index, segment in enumerate(segments)
-            for node in (segment.nodes[0], *(n for body in segment.nodes[0].bodies.values() for n in body.walk()))
-        }
+        self._references = [runner.finish(runner.start(feed)) for feed in feeds]
+        self._position = runner.positions()
         self._done = 0
         self.total = 0.0  # of the suspects that `standing_out` was last given
 
@@ -90,12 +85,12 @@ class Prober:
         starts = [min(map(self._position.__getitem__, changed), default=0) for changed in overrides]
         squares = [0.0] * len(overrides)
         for number, (feed, reference) in enumerate(zip(self._feeds, self._references, strict=True)):
-            base = self._runner.start(feed, by_node=True)
+            base = self._runner.start(feed)
             for count, index in enumerate(sorted(range(len(overrides)), key=starts.__getitem__)):
                 self._checkpoint()
                 if report:
                     report((number * len(overrides) + count) / len(self._feeds))
-                self._runner.advance(base, starts[index])  # all that comes before the first change is shared
+                deque(self._runner.events(base, starts[index]), 0)  # all that comes before the first change is shared
                 try:
                     squares[index] += self._error(reference, self._runner.finish(base.fork(overrides[index]))) ** 2
                 except ExecutionError:

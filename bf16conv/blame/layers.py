@@ -5,15 +5,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from bf16conv.backends.emulator.runner import Runner
-from bf16conv.backends.interface import Feed
+from bf16conv.backends.interface import Emulation, Feed
 from bf16conv.blame.pairing import pair_nodes, pair_values
-from bf16conv.ir.graph import Node, Value
+from bf16conv.ir.graph import Model, Node, Value
 from bf16conv.ir.types import numpy_type
-from bf16conv.metrics.difference import Difference
-from bf16conv.passes.recorded import replayed
+from bf16conv.metrics.difference import Difference, relative_error
+from bf16conv.passes.replay import replayed
 from bf16conv.passes.rescale import scalings
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import FrozenDict
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,17 +30,18 @@ class Layer:
     new_nan: int
     new_inf: int
     shape_change: str | None
-    fp32: dict[str, float | None]
-    bf16: dict[str, float | None]
+    original: dict[str, float | None]
+    converted: dict[str, float | None]
     emulated_rel_l2: float | None = None  # beside a real runtime's
     scaled_by: int = 1  # the converted node holds its result this many times smaller than the figures here say
 
 
 class Layers:
-    def __init__(self, original: Runner, converted: Runner) -> None:
+    def __init__(self, original: Emulation, converted: Emulation, emulate: Callable[[Model], Emulation]) -> None:
         model = replayed(original.model, converted.model)
         self.reference, self._is_replayed = original, model is not original.model
-        self.original, self.converted = Runner(model, original.engine) if self._is_replayed else original, converted
+        self.original, self.converted = emulate(model) if self._is_replayed else original, converted
+        self.emulate = emulate
         self.pairs = pair_nodes(model, converted.model)
         self._twin = pair_values(model, converted.model, self.pairs)
         self._wanted = set(self._twin.values())
@@ -56,7 +56,7 @@ class Layers:
 
         `measured` gives what a real runtime made of a tensor, or None for one that it does not show.
         """
-        first, second = self.original.start(feed, by_node=True), self.converted.start(own_feed, by_node=True)
+        first, second = self.original.start(feed), self.converted.start(own_feed)
         ahead = self.original.events(first)
         waiting: defaultdict[Value, deque[Any]] = defaultdict(deque)  # a body makes a tensor once an iteration
 
@@ -83,6 +83,11 @@ class Layers:
         # The verdict must not rest on our own folding.
         results = self.reference.run(feed) if self._is_replayed else self.original.finish(first)
         return results, self.converted.finish(second)
+
+    def error_on(self, feed: Feed, outputs: list[str]) -> float:
+        """Accumulates one batch, and returns the error of the worst of these outputs."""
+        expected, actual = self.run(feed, feed)
+        return max(relative_error(expected[name], actual[name]) for name in outputs)
 
     def first_non_finite(self, *, broke_an_output: bool) -> Node | None:
         """A mask that became infinite does no harm, unless a NaN comes of it or it reaches an output."""
@@ -120,8 +125,8 @@ class Layers:
                 new_nan=found.new_nan,
                 new_inf=found.new_inf,
                 shape_change=found.shape_change,
-                fp32=FrozenDict(difference.reference.summary(difference.compared)),
-                bf16=FrozenDict(difference.other.summary(difference.compared)),
+                original=FrozenDict(difference.reference.summary(difference.compared)),
+                converted=FrozenDict(difference.other.summary(difference.compared)),
             )
             if (scaling := scaled.get(twin.producer)) and layer.node not in scaled_before:
                 layer = _at_true_size(layer, scaling.restored.name, 2**scaling.exponent)
@@ -135,5 +140,7 @@ def _at_true_size(layer: Layer, tensor: str, factor: int) -> Layer:
     def restored(figure: float | None) -> float | None:
         return None if figure is None else figure * factor
 
-    fp32, bf16 = (FrozenDict({key: restored(run[key]) for key in run}) for run in (layer.fp32, layer.bf16))
-    return replace(layer, tensor=tensor, max_abs=restored(layer.max_abs), fp32=fp32, bf16=bf16, scaled_by=factor)
+    before, after = (FrozenDict({key: restored(run[key]) for key in run}) for run in (layer.original, layer.converted))
+    return replace(
+        layer, tensor=tensor, max_abs=restored(layer.max_abs), original=before, converted=after, scaled_by=factor
+    )

@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bf16conv.backends.emulator.engine import run_kernel
-from bf16conv.backends.emulator.runner import Event, Runner
-from bf16conv.backends.interface import Feed
+from bf16conv.backends.interface import Emulation, Event, Feed
 from bf16conv.blame.rounding import Rounding, Sites
 from bf16conv.ir.graph import Node
 from bf16conv.ir.ops import CASTS, HEAVY, MOVERS, RANDOM
@@ -42,9 +40,9 @@ class Survey:
     elements: Counter[Node] = field(default_factory=Counter)  # that a node makes
 
 
-def survey(runner: Runner, roundings: dict[Node, Rounding], feeds: Sequence[Feed]) -> Survey:
+def survey(runner: Emulation, roundings: dict[Node, Rounding], feeds: Sequence[Feed]) -> Survey:
     found, visits = Survey(), Counter[Node]()
-    for event in (event for feed in feeds for event in runner.events(runner.start(feed, by_node=True))):
+    for event in (event for feed in feeds for event in runner.events(runner.start(feed))):
         node = event.node
         progress.advance("Measuring each node's error", len(found.errors), len(roundings))
         if node.kind in HEAVY:
@@ -64,7 +62,7 @@ def survey(runner: Runner, roundings: dict[Node, Rounding], feeds: Sequence[Feed
     return found
 
 
-def _measure(runner: Runner, rounding: Rounding, event: Event, local: Local) -> None:
+def _measure(runner: Emulation, rounding: Rounding, event: Event, local: Local) -> None:
     node = event.node
 
     def error(changed: list[Any]) -> float:
@@ -74,9 +72,7 @@ def _measure(runner: Runner, rounding: Rounding, event: Event, local: Local) -> 
         if not sites or node.kind in RANDOM:
             return 0.0
         try:
-            return error(
-                rounding.override(sites)(lambda given: run_kernel(node, runner.kernel(node), given), event.inputs)
-            )
+            return error(rounding.override(sites)(runner.kernel(node), event.inputs))
         except ExecutionError:
             return np.inf
 

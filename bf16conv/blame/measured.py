@@ -33,7 +33,7 @@ class Measured(NamedTuple):
 
 def measure_layers(emulated: Layers, local: dict[Node, float], runtime: Session, feed: Feed) -> Measured:
     """`emulated` has run on the same feed, and `local` are the nodes' own errors in it."""
-    real = Layers(emulated.reference, emulated.converted)
+    real = Layers(emulated.reference, emulated.converted, emulated.emulate)
     real.run(feed, feed, _Trace(runtime, feed, emulated).get)
     errors = {value: difference.rel_l2 for value, difference in real.differences.items()}
     originals = {twin: node for node, twin in real.pairs.items()}

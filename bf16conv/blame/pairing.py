@@ -3,8 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass
 
-from bf16conv.ir.casts import recast_input, recasts
 from bf16conv.ir.graph import FLOAT, Model, Node, Value, present
+from bf16conv.ir.origins import recast_input, recasts
 from bf16conv.numerics.formats import Format
 
 _SAME_OP = {"CastLike": "Cast", "Upsample": "Resize", "Scatter": "ScatterElements"}

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from bf16conv.backends.emulator.carrier import Kernel
-from bf16conv.backends.emulator.runner import Override, Runner
+from bf16conv.backends.emulator.arithmetic import Arithmetic
+from bf16conv.backends.interface import Emulation, Kernel, Override
 from bf16conv.blame.pairing import Arrival, arrival
-from bf16conv.ir.casts import source
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ops import CASTS, RUNNING_BODIES, SHAPE_READERS
+from bf16conv.ir.origins import source
 from bf16conv.numerics.formats import SURELY_A_MASK, Array, Format, widen
 
 
@@ -33,7 +33,7 @@ class Sites:
 
 
 class Rounding:
-    def __init__(self, node: Node, twin: Node, converted: Runner) -> None:
+    def __init__(self, node: Node, twin: Node, converted: Emulation) -> None:
         """`node` is in the original, and `twin` is what it became."""
         self.node, self.twin, self._converted = node, twin, converted
         read = 0 if node.kind in SHAPE_READERS else 1 if node.kind in CASTS else len(node.inputs)
@@ -42,7 +42,7 @@ class Rounding:
             found = arrival(after) if before and after and not before.format else None
             if found and (found.through or _were_changed(source(before), found.origin)):
                 self.arrivals[index] = found
-        self.arithmetic = converted.arithmetic(twin)
+        self.arithmetic = Arithmetic.of(twin, converted.model.target)
         made = enumerate(zip(node.outputs, self.arithmetic.formats, strict=False))
         self.weights = Sites(frozenset(i for i, found in self.arrivals.items() if found.origin.constant))
         self.inherited = Sites(frozenset(i for i, found in self.arrivals.items() if found.inherited))
@@ -99,6 +99,6 @@ def _holds_a_mask(exact: Array, format: Format) -> bool:
     return bool(sizes.max(initial=0) >= SURELY_A_MASK)
 
 
-def find_roundings(pairs: dict[Node, Node], converted: Runner) -> dict[Node, Rounding]:
+def find_roundings(pairs: dict[Node, Node], converted: Emulation) -> dict[Node, Rounding]:
     found = (Rounding(node, twin, converted) for node, twin in pairs.items() if node.kind not in RUNNING_BODIES)
     return {rounding.node: rounding for rounding in found if rounding.own or rounding.inherited}

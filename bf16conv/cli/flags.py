@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from bf16conv.cli.shell import log_to_stderr
-from bf16conv.config.options import CHECKS, CHOICES, INPUTS, OPTIONS, flag_of
+from bf16conv.config.request import OPTIONS, flag_of
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 _VERBOSE = "bf16conv.verbose"
@@ -24,36 +24,35 @@ def _together(*options: Callable[[Command], Command]) -> Callable[[Command], Com
 
 
 def declared(*names: str) -> Callable[[Any], Any]:
-    """The flags of these options. None has a default of its own, so that a rule file's value can apply."""
-    return _together(*(_flag(each) for name in names for each in (OPTIONS[name].alias, name) if each))
+    """Gives the flags of these options. One that is not typed is None, so that a rule file's value can apply."""
+    return _together(*map(_flag, names))
 
 
 def _flag(name: str) -> Callable[[Any], Any]:
-    """Each of an option's two names is a flag of its own, so that a message can repeat the one that was typed."""
-    spec = OPTIONS[name]
-    help = f"The older name of {flag_of(spec.alias)}." if spec.alias and spec.alias != name else spec.help
-    form = spec.kind.form
+    spec, form = OPTIONS[name], OPTIONS[name].kind.form
+    help = f"{spec.help}  [default: {spec.default}]" if spec.default else spec.help
+    if form == "switch" or name == "external_data":
+        return click.option(
+            flag_of(name) + "/--single-file" * (form != "switch"), is_flag=True, default=None, help=help
+        )
 
     def parsed(ctx: click.Context, parameter: click.Parameter, given: Any) -> Any:
         try:
-            if form == "table":
-                return dict(map(spec.kind.parse, given)) or None
             if form == "one":
                 return None if given is None else spec.kind.parse(given)
-            items = tuple(map(spec.kind.parse, given))
-            return items if form == "list" or len(items) > 1 else next(iter(items), None)
+            return (dict if form == "table" else tuple)(map(spec.kind.parse, given)) or None
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
 
     return click.option(
+        *["-o"] * (name == "output"),
         flag_of(name),
         name,
-        is_flag=form == "switch",
-        multiple=form in {"several", "list", "table"},
+        multiple=form != "one",
         type=click.Choice(spec.values) if spec.values else None,
-        callback=None if form == "switch" else parsed,
+        callback=parsed,
         metavar=spec.metavar,
-        help=f"{help}  [default: {spec.default}]" if spec.default else help,
+        help=help,
     )
 
 
@@ -68,7 +67,6 @@ def is_verbose() -> bool:
     return _VERBOSE in click.get_current_context().meta
 
 
-json_file = click.option("--json", "json_path", type=PATH, metavar="FILE", help="Write the result as JSON.")
 verbose = click.option(
     "-v",
     "--verbose",
@@ -76,14 +74,4 @@ verbose = click.option(
     expose_value=False,
     callback=_log_to_stderr,
     help="Print the whole report, and log each step.",
-)
-
-
-planning = declared("rules", *CHOICES)
-checking: Callable[[Any], Any] = _together(
-    declared(*INPUTS, *CHECKS, "layers", "save_inputs"),
-    json_file,
-    click.option(
-        "--html", "html_path", type=PATH, metavar="FILE", help="Write the report as a page, with every tensor's error."
-    ),
 )

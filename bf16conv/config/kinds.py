@@ -2,6 +2,7 @@
 
 import os
 import re
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -12,6 +13,7 @@ from typing import Any, Literal, NamedTuple
 
 from bf16conv.config import schema
 from bf16conv.config.rules import Rule
+from bf16conv.support.errors import Error
 
 Test = Callable[[Any], bool]
 
@@ -90,7 +92,7 @@ def _tolerance(text: str) -> dict[str, float]:
 class Kind(NamedTuple):
     expected: str  # as it ends "must be ..."
     accepts: Test
-    form: Literal["switch", "one", "several", "list", "table"] = "one"  # the last three repeat their flag
+    form: Literal["switch", "one", "list", "table"] = "one"  # the last two repeat their flag
     parse: Callable[[str], Any] = str  # one flag's text, for a table as a key and a value; raises ValueError
     placeholder: tuple[str, str] = ("--rules", "RULES.toml")  # stands for a value that exists only inside a program
     stored: str = schema.TEXT  # in a rule file
@@ -102,6 +104,7 @@ SWITCH = Kind("True or False", _is_flag, "switch", stored=schema.FLAG)
 NAME = Kind("a string", _or_none(_is(str)))
 NAME_OR_FILE = Kind("a string", _or_none(is_path))
 FILE = Kind("a path", _or_none(is_path), parse=Path)
+PATH = FILE._replace(accepts=is_path)
 GLOBS = Kind("a glob, or a list of them", _one_or_more(_is(str)), "list", stored=schema.TEXTS)
 SELECTORS = Kind(
     "a glob or a predicate, or a list of them", _one_or_more(_is(str, Callable)), "list", stored=schema.TEXTS
@@ -117,9 +120,10 @@ RULES = Kind(
     Path,
 )
 BATCHES = Kind(
-    "a path, a dict of arrays by input name, or an iterable or a reader of such dicts",
+    "a path or a list of paths, a dict of arrays by input name, or an iterable or a reader of such dicts",
     _or_none(lambda given: isinstance(given, os.PathLike | Iterable) or hasattr(given, "get_next")),
-    parse=Path,
+    "list",
+    Path,
     placeholder=("--data", "DATA"),
 )
 FEED = Kind("a dict of arrays by input name", _is(Mapping))
@@ -128,13 +132,13 @@ DIMS = Kind("a dict of whole numbers by axis name", _or_none(_table_of(lambda n:
 TOLERANCE = Kind(
     "a number from 0 up, or a dict of such numbers by output name, or a list with one for each metric",
     _or_none(_one_or_several(lambda given: _is_amount(given) or _table_of(_is_amount)(given))),
-    "several",
+    "list",
     _tolerance,
 )
 METRIC = Kind(
     "a metric's name or a function, or a list of them",
     _one_or_several(_is(str, Callable)),
-    "several",
+    "list",
     placeholder=("--metric", "FILE.py:FUNCTION"),
 )
 CARRY = Kind(
@@ -143,5 +147,17 @@ CARRY = Kind(
     "table",
     partial(_pair, "OUTPUT=INPUT, such as new_state=state"),
 )
-FUNCTIONS = Kind('a dict of functions by "domain::Op"', _or_none(_table_of(callable)))
+FUNCTIONS = Kind('a dict of functions by "domain::Op"', _or_none(_table_of(callable)), "table")
 PLACEHOLDERS = {kind.placeholder for kind in (RULES, BATCHES, METRIC)}
+EITHER = Kind("True, False or None", _is_flag)
+
+
+def check(name: str, given: object, kind: Kind) -> None:
+    """Refuses a Python argument of the wrong kind, by its name, before it can be misread."""
+    if not kind.accepts(given):
+        raise Error(f"{name} must be {kind.expected}, not {reprlib.repr(given)}")
+
+
+def as_typed_percent(share: float) -> str:
+    """Writes a share with all its digits, and none of the noise that 0.9 / 100 has as a float."""
+    return f"{Decimal(f'{share:.12g}').scaleb(2).normalize():f}%"

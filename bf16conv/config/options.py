@@ -1,148 +1,82 @@
-"""Every option, declared once for the flags, the checks of Python's arguments and a rule file's `[options]`."""
+"""How to convert: a request's choices, with the rule files and the target table that they name."""
 
-import reprlib
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, fields
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from bf16conv.config import kinds
-from bf16conv.config.kinds import Kind
-from bf16conv.config.rules import NodeInfo
-from bf16conv.config.targets import TARGETS
-from bf16conv.support.errors import Error
-
-DTYPES = ("bfloat16", "float16")
-AUTO = "auto"
-# The metrics whose figures are shares, and so are written as percentages.
-IN_PERCENT = {"rel_l2", "mismatches", "cosine", "top1", "accuracy", "recall", "disagreement", "wer"}
-PRESETS = ("balanced", "all", "weights")
-Selector = str | Callable[[NodeInfo], bool]
+from bf16conv.config.request import AUTO, CHOICES, Choices, Request
+from bf16conv.config.rule_files import read_rules
+from bf16conv.config.rules import Globs, RuleFile
+from bf16conv.config.target_lint import dead_entries
+from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, TARGETS, Target, load_target
+from bf16conv.numerics.formats import FORMATS, Format
+from bf16conv.support.diagnostics import Diagnostic, note
+from bf16conv.support.errors import Error, suggest
 
 
 @dataclass(frozen=True)
-class Spec:
-    kind: Kind
-    default: Any = None
-    help: str = ""  # without one, it has no flag
-    metavar: str | None = None
-    values: tuple[str, ...] = ()  # all that it may be, if that is a closed list
-    alias: str | None = None  # a name that suits either type
-    flag: str | None = None  # if that is not its name
-    needs_a_run: bool = False  # so it cannot go with --no-verify
+class Options:
+    choices: Choices  # with the rule files' values and the defaults filled in
+    user: RuleFile
+    target: Target
+    diagnostics: tuple[Diagnostic, ...] = ()
+    types: Sequence[str] = ()  # that the model's runtime computes in
+
+    @property
+    def chooses_type(self) -> bool:
+        """Whether both types are to be run, and the better one kept. Until then, `format` is the first."""
+        return self.choices.dtype == AUTO
+
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.types[0] if self.chooses_type else self.choices.dtype]
+
+    def choosing(self, **choices: Any) -> "Options":
+        return replace(self, choices=replace(self.choices, **choices))
+
+    @property
+    def stores_weights(self) -> bool:
+        """Weights are stored in 16 bits even where float32 nodes read them."""
+        return self.choices.preset == "weights" or self.target.weights_only
+
+    def narrows(self, name: str) -> bool:
+        """Whether the user wants that input or output in 16 bits."""
+        return self.choices.narrow_all_io or Globs(self.choices.narrow_io).match([name])
+
+    def files(self) -> list[Path]:
+        return [*self.user.files, Path(self.choices.target)]
+
+    def with_measured(self, measured: RuleFile) -> "Options":
+        """With what a run has shown, as if it came from one more rule file."""
+        user = RuleFile()
+        for layer in (self.user, measured):
+            user.extend(layer)
+        return replace(self, user=user)
 
 
-def _option(kind: Kind, default: Any, help: str, metavar: str | None = None, **details: Any) -> Any:
-    return field(default=default, metadata={"spec": Spec(kind, default, help, metavar, **details)})
+def resolve_options(request: Request) -> Options:
+    """Reads the files that a request names. Its own choice wins over a rule file's, and lists from both apply."""
+    user, chosen = read_rules(request.rules), dict[str, Any]()
+    for name, spec in CHOICES.items():
+        given, saved = getattr(request, name), user.options.get(name, spec.default)
+        chosen[name] = (*(saved or ()), *given) if spec.kind.form == "list" else given or saved or given
+        if spec.values and chosen[name] not in spec.values:
+            hint = suggest(chosen[name], spec.values) or f" Use one of {', '.join(spec.values)}."
+            raise Error(f"unknown {name} {chosen[name]!r}.{hint}")
+    choices = Choices(**chosen)
+    target = load_target(choices.target)
+    doubts = () if choices.target in TARGETS else tuple(dead_entries(target, choices.target))
+    engine = (request.engine or "").partition(",")[0]
+    runtime = load_target(engine) if choices.target == ANY_RUNTIME and engine in RUNTIMES else target
+    if choices.dtype == AUTO and len(runtime.types) == 1:
+        choices = replace(choices, dtype=runtime.types[0])
+        doubts += (note("only_one_type", dtype=choices.dtype, target=runtime.name),)
+    return Options(choices, user, target, doubts, runtime.types)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Choices:
-    """How to convert."""
-
-    dtype: str = _option(
-        kinds.NAME_OR_FILE, "bfloat16", "The 16-bit type; auto tries both and keeps the better.", values=(*DTYPES, AUTO)
-    )
-    preset: str = _option(kinds.NAME_OR_FILE, "balanced", "Which ops convert.", values=PRESETS)
-    target: str = _option(kinds.NAME_OR_FILE, "onnx", f"The runtime: {', '.join(TARGETS)}.", "NAME|FILE")
-    keep_fp32: tuple[Selector, ...] = _option(
-        kinds.SELECTORS, (), "Keep these node ids, ops or idioms in float32; id:NAME is just that node.", "GLOB"
-    )
-    force_bf16: tuple[Selector, ...] = _option(
-        kinds.SELECTORS, (), "Convert these, even where that is likely to lose accuracy.", "GLOB", alias="force_narrow"
-    )
-    bf16_io: bool = _option(
-        kinds.SWITCH, False, "Make the model's inputs and outputs 16-bit too.", alias="narrow_all_io"
-    )
-    narrow_io: tuple[str, ...] = _option(kinds.GLOBS, (), "Make only these inputs and outputs 16-bit.", "GLOB")
-    expand_rnn: bool = _option(kinds.SWITCH, False, "Turn LSTM, GRU and RNN into 16-bit MatMuls in a Scan.")
-    no_fold: bool = _option(kinds.SWITCH, False, "Fold no constants into weights, and round each weight to nearest.")
-
-
-CHOICES: dict[str, Spec] = {choice.name: choice.metadata["spec"] for choice in fields(Choices)}
-INPUTS = {
-    "data": Spec(
-        kinds.BATCHES,
-        None,
-        "Real inputs: .npz, .npy, Polygraphy .json, a folder of them, or your own loader. For an export, also .txt, "
-        ".csv, .tsv or .jsonl (FILE:COLUMN chooses the text), or a folder of pictures or sound.",
-        "PATH|FILE.py:FUNCTION",
-    ),
-    "shapes": Spec(kinds.SHAPES, None, "Size these synthetic inputs.", "GLOB=DIMS", flag="shape"),
-    "dims": Spec(kinds.DIMS, None, "Size a named axis everywhere.", "NAME=N", flag="dim"),
-}
-CHECKS = {
-    "tolerance": Spec(kinds.TOLERANCE, None, "Fail beyond this.", "[OUTPUT=]X", needs_a_run=True),
-    "metric": Spec(
-        kinds.METRIC,
-        "rel_l2",
-        "What the tolerance bounds: rel_l2, max_abs; cosine, top1, recall (from below); disagreement, kl or wer of "
-        "generated text; or the drop in accuracy or in your own score. Of several, the nth takes the nth tolerance.",
-        "NAME|FILE.py:FUNCTION",
-        needs_a_run=True,
-    ),
-    "labels": Spec(
-        kinds.NAME_OR_FILE,
-        None,
-        "The labels' name in the data, or a .npy or .txt file of them: classes, or for wer transcripts.",
-        "KEY|FILE",
-        needs_a_run=True,
-    ),
-    "outputs": Spec(kinds.GLOBS, (), "Compare only these outputs.", "GLOB"),
-    "carry": Spec(kinds.CARRY, None, "Feed this output back at each step.", "OUTPUT=INPUT", needs_a_run=True),
-    "steps": Spec(kinds.TIMES, 100, "How often --carry runs.", "N"),
-    "generate": Spec(kinds.TIMES, None, "Decode N tokens with both models.", "N", needs_a_run=True),
-    "atol": Spec(kinds.AMOUNT, None, "Fail if any |bf16 - fp32| > atol + rtol * |fp32|.", "X", needs_a_run=True),
-    "rtol": Spec(kinds.AMOUNT, None, "See --atol. The one not given is 0.", "X", needs_a_run=True),
-    "engine": Spec(
-        kinds.NAME,
-        None,
-        "What runs the converted model. By default it is emulated, with kernels from onnxruntime if that is installed, "
-        "or else numpy. Real runtimes: ort-cpu, ort-webgpu, ort-cuda, ort:PROVIDER, openvino. Add a provider's options "
-        "as NAME,KEY=VALUE.",
-        "NAME",
-    ),
-}
-OPTIONS = {
-    **CHOICES,
-    **INPUTS,
-    **CHECKS,
-    "rules": Spec(kinds.RULES, (), "A rule file; a later one wins.", "FILE"),
-    "layers": Spec(kinds.SWITCH, False, "Compare every tensor, and name the nodes to blame.", needs_a_run=True),
-    "save_inputs": Spec(kinds.FILE, None, "Write the batches that were used, one .npz each.", "DIR", needs_a_run=True),
-    "recorded": Spec(
-        kinds.FILE,
-        None,
-        "In place of CONVERTED, its outputs: a folder of .npz, or Polygraphy's or trtexec's JSON.",
-        "PATH",
-    ),
-    "no_mend": Spec(
-        kinds.SWITCH, False, "With --data, do not keep the few nodes that make most of an error in float32."
-    ),
-    "max_seconds": Spec(
-        kinds.AMOUNT, None, "End --tune in about this time for each model, its last check included.", "N"
-    ),
-    "external_data": Spec(kinds.SWITCH),
-    "kernels": Spec(kinds.FUNCTIONS),
-    "feed": Spec(kinds.FEED),
-    "path": Spec(kinds.FILE._replace(accepts=kinds.is_path)),
-}
-OPTIONS |= {spec.alias: spec for spec in CHOICES.values() if spec.alias}
-
-
-def flag_of(name: str) -> str:
-    return f"--{(OPTIONS[name].flag or name).replace('_', '-')}"
-
-
-def check_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Refuses a Python argument of the wrong kind, by its name, before it can be misread.
-
-    Returns them, with each iterator read into a list so that checking does not use it up. Data stays a stream.
-    """
-    checked = {
-        name: list(given) if isinstance(given, Iterator) and name != "data" else given
-        for name, given in arguments.items()
-    }
-    for name, given in checked.items():
-        if name in OPTIONS and not OPTIONS[name].kind.accepts(given):
-            raise Error(f"{name} must be {OPTIONS[name].kind.expected}, not {reprlib.repr(given)}")
-    return checked
+def default_output(source: Path, format: Format) -> Path:
+    if os.path.isdir(source):
+        return Path(f"{source if source.name not in {'', '..'} else source.resolve()}.{format.suffix}")
+    return source.parent / f"{source.name.removesuffix('.onnx')}.{format.suffix}.onnx"

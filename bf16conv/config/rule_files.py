@@ -1,4 +1,4 @@
-"""The rule file format, version 1."""
+"""Reads, writes and lists rule files."""
 
 import os
 import tomllib
@@ -9,11 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from bf16conv.config.options import CHOICES, PRESETS
+from bf16conv.config.request import CHOICES, PRESETS
 from bf16conv.config.rules import IDIOMS, Globs, InputLevels, OpDeclaration, PlacedRule, Rule, RuleFile
 from bf16conv.config.schema import (
     DATA,
-    FORMAT_VERSION,
+    FLAG,
     NAMES,
     NUMBER,
     REAL,
@@ -23,15 +23,17 @@ from bf16conv.config.schema import (
     TEXT,
     TEXTS,
     check_table,
-    check_version,
+    read_version,
 )
 from bf16conv.config.targets import TARGETS
 from bf16conv.support.errors import Error, suggest
 from bf16conv.support.files import StrPath
 
 RuleSource = StrPath | Rule
+FORMAT_VERSION = 2
 
 _FILE = {"version": NUMBER, "rule": TABLES, "op": TABLES, "options": TABLE, "scales": TABLE, "levels": TABLE}
+_FILE |= {"measured": FLAG}
 _LEVELS = {"means": REALS, "deviation": REAL}
 _RULE = {"op": NAMES, "idiom": NAMES, "domain": TEXT, "node": NAMES, "attribute": TABLE, "class": TEXT, "reason": TEXT}
 _OP = {"domain": TEXT, "name": NAMES, "inputs": TEXTS, "outputs": TEXTS, "types": TABLE}
@@ -55,18 +57,14 @@ def preset_rules(name: str) -> list[PlacedRule]:
     return built_in(f"presets/{name}").rules
 
 
-def read_rules(sources: RuleSource | Iterable[RuleSource]) -> RuleFile:
+def read_rules(sources: Iterable[RuleSource]) -> RuleFile:
     """The user's files and Rule objects, layered in order."""
     layered = RuleFile()
-    for number, source in enumerate([sources] if isinstance(sources, str | os.PathLike | Rule) else sources, 1):
+    for number, source in enumerate(sources, 1):
         if isinstance(source, Rule):
             layered.rules.append(PlacedRule(source, "the rules argument", number))
-        elif isinstance(source, str | os.PathLike):
-            layered.extend(_read(Path(source), os.fspath(source)))
         else:
-            raise Error(
-                f"rules are paths or Rule objects, not {type(source).__name__}; a predicate goes in Rule(when=)"
-            )
+            layered.extend(_read(Path(source), os.fspath(source)))
     return layered
 
 
@@ -110,6 +108,7 @@ def to_toml(content: RuleFile) -> str:
         fields = {key: getattr(placed.rule, "class_" if key == "class" else key) for key in _RULE}
         rules.append({key: value for key, value in fields.items() if value or (key == "domain" and value is not None)})
     tables = {
+        "measured": content.measured,
         "options": content.options,
         "op": [asdict(op) for op in content.ops],
         "rule": rules,
@@ -139,9 +138,11 @@ def _read(path: Path, label: str) -> RuleFile:
             raise Error("is not UTF-8, as TOML must be; save it with that encoding") from error
         except tomllib.TOMLDecodeError as error:
             raise Error(f"is not valid TOML: {error}") from error
-        check_version(table)
+        version = read_version(table, FORMAT_VERSION)
         check_table(table, _FILE)
-        content = RuleFile(files=[path])
+        if version == 1:
+            _migrate(table)
+        content = RuleFile(files=[path], measured=table.get("measured", False))
         with _inside("options"):
             content.options = check_table(table.get("options", {}), _OPTIONS)
         if content.options.get("target", "onnx") not in TARGETS and (path.parent / content.options["target"]).is_file():
@@ -166,6 +167,17 @@ def _read(path: Path, label: str) -> RuleFile:
         return content
 
 
+def _migrate(table: dict[str, Any]) -> None:
+    """Brings version 1 up to version 2, in which two options have names that suit either type.
+
+    It did not say whether ranges were measured, but only a measurement wrote scales, levels and such reasons.
+    """
+    by_range = any("measured" in str(rule.get("reason")) for rule in table.get("rule", ()))
+    table["measured"] = by_range or "scales" in table or "levels" in table
+    renamed = {"force_bf16": "force_narrow", "bf16_io": "narrow_all_io"}
+    table["options"] = {renamed.get(key, key): value for key, value in table.get("options", {}).items()}
+
+
 def _declarations(entry: dict[str, Any]) -> list[OpDeclaration]:
     types = check_table(entry["types"], dict.fromkeys(entry["types"], TEXTS))
     for name in (name for names in types.values() for name in names):
@@ -177,3 +189,18 @@ def _declarations(entry: dict[str, Any]) -> list[OpDeclaration]:
     domain = "" if entry["domain"] == "ai.onnx" else entry["domain"]
     names = Globs(entry["name"]).patterns
     return [OpDeclaration(domain, name, tuple(entry["inputs"]), tuple(entry["outputs"]), types) for name in names]
+
+
+def rules_in_force(preset: str | None, sources: Iterable[RuleSource], op: str | None) -> list[PlacedRule]:
+    """Weakest first. With `op`, only those that name it, or an idiom that it always is."""
+    user = read_rules(sources)
+    check_spelling(user)
+    rules = [*built_in("default").rules, *preset_rules(preset or user.options.get("preset", "balanced")), *user.rules]
+    if op is None:
+        return rules
+    name = op.rpartition("::")[2]
+    idioms = [idiom for idiom, ops in IDIOMS.items() if name in (idiom, *ops)]
+    found = [p for p in rules if p.matches_kind(name, p.rule.domain or "", idioms) and (p.rule.op or p.rule.idiom)]
+    if not any(name in p.ops.patterns for p in found) and not idioms and op not in (known := known_ops(user.ops)):
+        raise Error(f"unknown op {op!r}.{suggest(op, known)}")
+    return found

@@ -174,6 +174,7 @@ class RuleFile:
     scales: dict[str, int] = field(default_factory=dict)  # by node id: its weights are divided by 2 to this power
     levels: dict[str, InputLevels] = field(default_factory=dict)  # by node id
     files: list[Path] = field(default_factory=list)
+    measured: bool = False  # it holds what float16's ranges called for, so made-up inputs must not add to that
 
     def extend(self, other: "RuleFile") -> None:
         self.rules += other.rules
@@ -181,4 +182,5 @@ class RuleFile:
         self.scales |= other.scales
         self.levels |= other.levels
         self.files += other.files
+        self.measured |= other.measured
         self.options |= other.options

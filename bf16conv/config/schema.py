@@ -9,7 +9,6 @@ from bf16conv.support.errors import Error, suggest
 _PACKAGE = Path(__file__).parent.parent
 # Installed, the data lies inside the package; in a checkout, beside it.
 DATA = _PACKAGE / "rules" if (_PACKAGE / "rules").is_dir() else _PACKAGE.parent / "rules"
-FORMAT_VERSION = 1
 
 TEXT, FLAG, NUMBER, TABLE = "a string", "true or false", "a whole number", "a table"
 TEXTS, NAMES, TABLES = "a list of strings", "a string or a list of strings", "a list of tables"
@@ -30,15 +29,16 @@ def check_table(table: object, kinds: Mapping[str, str], required: Iterable[str]
     return table
 
 
-def check_version(table: object) -> None:
-    """Comes before the keys are checked, since a newer format may have new ones."""
+def read_version(table: object, newest: int) -> int:
+    """Returns a file's format version. Call it before the keys are checked, since a newer format may have new ones."""
     version = table.get("version") if isinstance(table, dict) else None
     if version is None:
-        raise Error(f"the key 'version' is missing; it is {FORMAT_VERSION} for this format, and comes first")
+        raise Error(f"the key 'version' is missing; it is {newest} for this format, and comes first")
     if type(version) is not int:
         raise Error(f"'version' must be {NUMBER}, with no quotes")
-    if version != FORMAT_VERSION:
-        raise Error(f"has format version {version!r}, and this bf16conv reads version {FORMAT_VERSION}")
+    if not 1 <= version <= newest:
+        raise Error(f"has format version {version!r}, and this bf16conv reads up to version {newest}")
+    return version
 
 
 def _is(value: object, kind: str) -> bool:

@@ -19,7 +19,7 @@ from bf16conv.config.schema import (
     TEXT,
     TEXTS,
     check_table,
-    check_version,
+    read_version,
 )
 from bf16conv.support.errors import Error, suggest
 from bf16conv.support.files import StrPath
@@ -186,7 +186,7 @@ def _built_in(name: str) -> Target:
 
 
 def _check(table: Any) -> None:
-    check_version(table)
+    read_version(table, newest=1)
     check_table(table, _TARGET, required=["name", "source", "max_opset"])
     if table.get("fallback", RUNTIMES[0]) not in RUNTIMES:
         raise Error(f"'fallback' must be one of {', '.join(RUNTIMES)}")

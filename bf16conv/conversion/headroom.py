@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from bf16conv.conversion.pipeline import Converted, Range
+from bf16conv.conversion.build import Candidate, Range
 from bf16conv.passes.rescale import scalings
 
 _LISTED = 10
@@ -28,7 +28,7 @@ class Headroom:
     never_at_risk: int  # tensors beyond the limit that were float32 anyway
 
 
-def headroom(converted: Converted) -> Headroom | None:
+def headroom(converted: Candidate) -> Headroom | None:
     """By the final plan: mending and tuning change it after the ranges are measured."""
     if converted.ranges is None:
         return None

@@ -1,11 +1,12 @@
 """Brings a model into the form in which it is planned: expanded for the target, at the opset that pays."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from bf16conv.config.options import Options
 from bf16conv.config.rule_files import check_spelling
 from bf16conv.config.rules import Globs
-from bf16conv.config.settings import Options
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.conversion.plan.classes import by_policy
 from bf16conv.conversion.plan.legality import kernel_types
@@ -22,12 +23,13 @@ from bf16conv.passes.expand import EXPANSIONS
 from bf16conv.passes.fold import HARD_SIGMOID, HARD_SWISH, HARD_SWISH_OPSET, Spelling, foldable
 from bf16conv.passes.fused import EXPANSION_OPSET, FUSED, Definition, sparse_segment_by_product
 from bf16conv.passes.opset import obstacle, raise_opset
-from bf16conv.passes.recorded import PASSES, Choice
+from bf16conv.passes.replay import PASSES, Choice
 from bf16conv.passes.widen import widened
 from bf16conv.support.diagnostics import Diagnostic, note, warning
-from bf16conv.support.errors import Error, UnmatchedError, suggest
+from bf16conv.support.errors import Error, Unmatched, refuse, suggest
 
 _log = logging.getLogger(__name__)
+_SELECTING = ("keep_fp32", "force_narrow")
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,6 @@ class Preparer:
     def __init__(self, original: Model, options: Options) -> None:
         """`original` stays as it is. Later options may differ from these only in what a rule file adds."""
         check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origin_ops)})
-        _check_narrow_io(original, options)
         self.original, model = original, _at_one_opset(original)
         if (wide := widened(model, _replanned(model, options.format))) is not model:
             _log.info("widen: the model's own 16-bit tensors are float32 now")
@@ -51,6 +52,27 @@ class Preparer:
         self._made: dict[object, tuple[Analysis, list[Diagnostic]]] = {}
 
     def prepare(self, options: Options) -> Prepared:
+        refuse(self.unmatched(options))
+        analysis, diagnostics = self._apply_passes(options)
+        for option in _SELECTING:
+            diagnostics += analysis.selection.ambiguous(option, getattr(options.choices, option))
+        chosen = choose_opset(analysis, options)
+        _log.info("opset: %d, from %d", chosen.opset, self.original.opset)
+        final, said = self._at_opset(analysis, chosen.opset, options)
+        planner = chosen.planner if final is analysis and chosen.planner else Planner(final, options)
+        return Prepared(final, planner.plan(), (*diagnostics, *chosen.diagnostics, *said))
+
+    def unmatched(self, options: Options) -> Iterator[Unmatched]:
+        """Finds the names in the options that select nothing in this model."""
+        names = [value.name for value in (*self.original.graph.inputs, *self.original.graph.outputs)]
+        for pattern in (pattern for pattern in options.choices.narrow_io if not Globs(pattern).match(names)):
+            text = f"--narrow-io {pattern!r} matches no input or output of {self.original.label}."
+            yield Unmatched("narrow_io", pattern, text + suggest(pattern, names))
+        for option in _SELECTING:
+            if selectors := getattr(options.choices, option):
+                yield from self._apply_passes(options)[0].selection.unmatched(option, selectors)
+
+    def _apply_passes(self, options: Options) -> tuple[Analysis, list[Diagnostic]]:
         analysis, diagnostics = self._first, list(options.diagnostics)
         for step in PASSES:
             choice, said = _CHOOSERS[step.name](analysis, options)
@@ -59,13 +81,7 @@ class Preparer:
                 _log.info("%s: %d nodes are left", step.name, sum(1 for _ in self._made[key][0].model.graph.walk()))
             analysis = self._made[key][0]
             diagnostics += said
-        diagnostics += analysis.selection.check("--keep-fp32", options.choices.keep_fp32)
-        diagnostics += analysis.selection.check(options.flag("force_bf16"), options.choices.force_bf16)
-        chosen = choose_opset(analysis, options)
-        _log.info("opset: %d, from %d", chosen.opset, self.original.opset)
-        final, said = self._at_opset(analysis, chosen.opset, options)
-        planner = chosen.planner if final is analysis and chosen.planner else Planner(final, options)
-        return Prepared(final, planner.plan(), (*diagnostics, *chosen.diagnostics, *said))
+        return analysis, diagnostics
 
     def _at_opset(self, analysis: Analysis, opset: int, options: Options) -> tuple[Analysis, list[Diagnostic]]:
         if (analysis, opset) not in self._made:
@@ -78,14 +94,6 @@ class Preparer:
 
 def _analysed(model: Model, before: Analysis, options: Options) -> Analysis:
     return before if model is before.model else Analysis(model, options)
-
-
-def _check_narrow_io(model: Model, options: Options) -> None:
-    names = [value.name for value in (*model.graph.inputs, *model.graph.outputs)]
-    for pattern in options.choices.narrow_io:
-        if not Globs(pattern).match(names):
-            text = f"--narrow-io {pattern!r} matches no input or output of {model.label}.{suggest(pattern, names)}"
-            raise UnmatchedError("narrow_io", pattern, text)
 
 
 def _replanned(model: Model, aim: Format) -> list[Format]:

@@ -1,25 +1,22 @@
-"""The figures that describe a conversion."""
+"""The figures that describe a conversion, and why it did little or nothing if it did."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from bf16conv.config.flags import Flag
 from bf16conv.config.targets import RUNTIMES, load_target
+from bf16conv.conversion.build import Candidate, Range, build
 from bf16conv.conversion.headroom import Headroom, headroom
 from bf16conv.conversion.loadability import what_stops
-from bf16conv.conversion.pipeline import Converted, Range
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.conversion.shortfall import blocked, why_unchanged
-from bf16conv.ir.casts import made_by, source
-from bf16conv.ir.cost import Estimate
-from bf16conv.ir.decoder import find_decoder
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import FLOAT, Model, Node, present
 from bf16conv.ir.ops import CASTS, HEAVY, SHAPE_READERS
-from bf16conv.ir.work import uncounted_ops
-from bf16conv.numerics.formats import Format
-from bf16conv.support.diagnostics import Diagnostic
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.ir.origins import made_by, source
+from bf16conv.ir.state import find_decoder
+from bf16conv.ir.weights import WEIGHT_ELEMENTS
+from bf16conv.ir.work import Estimate, uncounted_ops
+from bf16conv.numerics.formats import FORMATS, Format
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict, warning
 
 MultiplyAdds = Mapping[str, int]  # by node id
 _LISTED_RANGES = 20
@@ -76,12 +73,11 @@ class ConversionSummary:
     ranges: tuple[Range, ...] | None  # the largest; None if they were not measured
     headroom: Headroom | None  # likewise
     sizes: Sizes | None  # if it was written
-    flags: tuple[Flag, ...]  # that repeat the conversion
     reasons: Mapping[str, Reason] = field(repr=False)  # of every node, by id
 
 
 def summarise(
-    converted: Converted, *, measured: MultiplyAdds | None = None, sizes: Sizes | None = None
+    converted: Candidate, *, measured: MultiplyAdds | None = None, sizes: Sizes | None = None
 ) -> ConversionSummary:
     options, rulings, share = converted.options, converted.plan.rulings, narrow_share(converted, measured)
     unchanged = why_unchanged(converted)
@@ -110,12 +106,11 @@ def summarise(
         ranges=converted.ranges and converted.ranges[:_LISTED_RANGES],
         headroom=headroom(converted),
         sizes=sizes,
-        flags=options.flags,
         reasons=FrozenDict({node.id: ruling.reason for node, ruling in rulings.items()}),
     )
 
 
-def narrow_share(converted: Converted, measured: MultiplyAdds | None = None) -> float | None:
+def narrow_share(converted: Candidate, measured: MultiplyAdds | None = None) -> float | None:
     """Of the multiply-adds, in the format. None if there are none."""
     heavy = [node for node in converted.model.graph.walk() if node.kind in HEAVY]
     narrow = [node for node in heavy if any(v.format is converted.options.format for v in present(node.outputs))]
@@ -127,7 +122,7 @@ def narrow_share(converted: Converted, measured: MultiplyAdds | None = None) -> 
     return sum(measured.get(node.id, 0) for node in narrow) / max(sum(measured.get(node.id, 0) for node in heavy), 1)
 
 
-def _kept(converted: Converted) -> Iterator[Kept]:
+def _kept(converted: Candidate) -> Iterator[Kept]:
     for node, (precision, reason) in converted.plan.rulings.items():
         if precision == "float32" and _computes_with_floats(node):
             # A tied weight reaches its MatMul through a Transpose.
@@ -153,7 +148,7 @@ def narrow_weight_share(model: Model, format: Format) -> float | None:
     return narrow / total if (total := narrow + stored[FLOAT]) else None
 
 
-def _runtimes(converted: Converted) -> Iterator[RuntimeFit]:
+def _runtimes(converted: Candidate) -> Iterator[RuntimeFit]:
     model, target, format = converted.model, converted.options.target, converted.options.format
     is_narrow = any(value.format is format for value in model.values())
     written = {node.op for node in model.graph.walk() if node.folded}
@@ -171,3 +166,56 @@ def _runtimes(converted: Converted) -> Iterator[RuntimeFit]:
 
 def _casts(model: Model) -> int:
     return sum(node.kind == "Cast" for node in model.graph.walk())
+
+
+_LITTLE = 0.5  # of the multiply-adds
+
+
+def why_unchanged(converted: Candidate) -> Diagnostic | None:
+    """None if something was converted."""
+    plan, original, model, format = (
+        converted.plan,
+        converted.original,
+        converted.analysis.model,
+        converted.options.format,
+    )
+    already = warning("already_converted", dtype=format.name)
+    if plan.types.values or plan.types.uses:  # planning afresh may give back what the source had
+        return already if _holds(original, format) and _types(original) == _types(converted.model) else None
+    if _holds(model, format):
+        return already
+    kept = [node for node, ruling in plan.rulings.items() if ruling.precision == "float32" and node.op != "Constant"]
+    if not kept:
+        return warning("no_float32")
+    if converted.options.stores_weights and not any(
+        v.type == FLOAT and v.constant and v.constant.is_large for v in model.values()
+    ):
+        return warning("no_weights", least=WEIGHT_ELEMENTS)
+    reasons = Counter(plan.rulings[node].reason.anywhere() for node in [n for n in kept if n.kind in HEAVY] or kept)
+    return warning("all_kept", reason=reasons.most_common(1)[0][0])
+
+
+def _holds(model: Model, format: Format) -> bool:
+    return any(value.format is format for value in model.values())
+
+
+def _types(model: Model) -> dict[str, list[str | None]]:
+    """Of the interface, the weights and each node, wherever the Casts stand."""
+    values = {f"node {n.id}": present((*n.inputs, *n.outputs)) for n in model.graph.walk() if n.kind != "Cast"}
+    values |= {f"weight {value.name}": [value] for value in model.values() if value.weight and not value.producer}
+    values["interface"] = [*model.graph.inputs, *model.graph.outputs]
+    return {name: [value.type for value in each] for name, each in values.items()}
+
+
+def blocked(converted: Candidate, share: float | None) -> Diagnostic | None:
+    """A warning if the target or the opset, not the user or a hazard, keeps most of the work in float32."""
+    options, plan = converted.options, converted.plan
+    refused = [node for node in plan.rulings if node.kind in HEAVY and node in plan.refused]
+    if share is None or share >= _LITTLE or options.stores_weights or not refused:
+        return None
+    (reason, _), *_ = Counter(plan.rulings[node].reason for node in refused).most_common(1)
+    (other,) = (format for format in FORMATS.values() if format is not options.format)
+    converts = {node.id for node in build(converted.original, options.choosing(dtype=other.name)).plan.narrow}
+    better = other.name if sum(node.id in converts for node in refused) > len(refused) / 2 else None
+    figures = {"share": share, "dtype": options.format.name, "count": len(refused), "reason": reason, "better": better}
+    return warning("little_converted", refused[0].id, **figures)

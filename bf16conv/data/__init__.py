@@ -1,1 +1,1 @@
-"""The inputs that a model is checked on: stored batches, synthetic ones, prompts and steps."""
+"""Reads the user's data, and fits it to a model's inputs."""

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from bf16conv.data.prompts import as_prompt, completed, has_cache
+from bf16conv.data.replay import size_of
 from bf16conv.data.sources import OURS, UNNAMED, Data, as_array, own_copy, prefixed, read_batches
-from bf16conv.ir.decoder import find_decoder
 from bf16conv.ir.graph import Model, Value
 from bf16conv.ir.shapes import declared_shape
+from bf16conv.ir.state import find_decoder
 from bf16conv.ir.types import numpy_type
 from bf16conv.numerics.formats import Array, is_real, widen
 from bf16conv.support.errors import Error, suggest
@@ -31,6 +32,10 @@ class Batch:
     def held(self) -> dict[str, Any]:
         """The inputs, and the user's other keys."""
         return self.feed | {key: item for key, item in self.extras.items() if not str(key).startswith(OURS)}
+
+    @property
+    def nbytes(self) -> int:
+        return size_of((self.feed, self.extras))
 
     def sample_name(self, row: int) -> str | None:
         """Its line or its file, in raw data."""

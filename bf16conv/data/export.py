@@ -12,6 +12,10 @@ from bf16conv.support.errors import Error, brief
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _PREPROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_READ = (
+    *("config.json", "*_config.json", "*/config.json", "modules.json", "config_sentence_transformers.json"),
+    *("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.spm", "*_tokens*.json", "normalizer.json", "chat_template*"),
+)
 
 
 def library(name: str) -> Any:
@@ -44,6 +48,10 @@ class Export:
     @property
     def has_preprocessor(self) -> bool:
         return self._has(*_PREPROCESSOR_FILES)
+
+    def files(self) -> list[Path]:
+        """Those that a check may read."""
+        return [file for pattern in _READ for file in self.folder.glob(pattern)] if self.folder else []
 
     def settings(self, name: str = "config.json") -> dict[str, Any]:
         """Empty if there is no such file."""

@@ -20,16 +20,18 @@ def is_label_file(labels: str) -> bool:
     return labels.lower().endswith((".npy", ".txt"))
 
 
-def with_labels(batches: Iterable[Batch], file: str) -> Iterator[Batch]:
+def with_labels(sources: Iterable[Iterable[Batch]], file: str) -> Iterator[Batch]:
     """The file has one label for each sample, in the order of the data. Its name is their key."""
     labels, count = _read(Path(file)), 0
-    for batch in batches:
-        size = next((len(array) for array in batch.feed.values() if getattr(array, "ndim", 0)), 1)
-        numbers = batch.extras.get(NUMBERS, np.arange(count, count + size))
-        if numbers.max(initial=0) >= len(labels):
-            raise Error(f"{file}: holds {len(labels)} labels, and the data has more samples")
-        count += len(numbers)
-        yield replace(batch, extras=batch.extras | {file: labels[numbers]})
+    for batches in sources:
+        start = count
+        for batch in batches:
+            size = next((len(array) for array in batch.feed.values() if getattr(array, "ndim", 0)), 1)
+            numbers = start + batch.extras[NUMBERS] if NUMBERS in batch.extras else np.arange(count, count + size)
+            if numbers.max(initial=0) >= len(labels):
+                raise Error(f"{file}: holds {len(labels)} labels, and the data has more samples")
+            count += len(numbers)
+            yield replace(batch, extras=batch.extras | {file: labels[numbers]})
     if count != len(labels):
         raise Error(f"{file}: holds {len(labels)} labels, and the data has {count} samples")
 

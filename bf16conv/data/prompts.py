@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from bf16conv.data.sources import OURS, as_array, prefixed
-from bf16conv.ir.decoder import Decoder, Slot
 from bf16conv.ir.graph import Value, present
 from bf16conv.ir.shapes import axis_names, declared_shape
+from bf16conv.ir.state import Decoder, Slot
 from bf16conv.ir.types import numpy_type
 from bf16conv.numerics.formats import Array
 from bf16conv.support.errors import Error

@@ -12,7 +12,7 @@ import numpy as np
 from bf16conv.data.batches import Batch
 from bf16conv.numerics.formats import widen
 from bf16conv.support.errors import Error
-from bf16conv.support.files import check_folder, replacing
+from bf16conv.support.files import check_folder
 
 _MARK = b"inputs saved by bf16conv"  # the comment of each archive
 
@@ -30,14 +30,12 @@ def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
         raise Error(f"{folder}: holds {file.relative_to(folder)}, which would be lost; give --save-inputs a new folder")
 
 
-def save_inputs(folder: Path, by_subfolder: Mapping[str, Iterable[Batch]]) -> None:
-    """With the labels and other arrays that came beside the inputs."""
-    with replacing(folder.resolve()) as draft:
-        for subfolder, batches in by_subfolder.items():
-            (draft / subfolder).mkdir(parents=True, exist_ok=True)
-            for number, batch in enumerate(batches):
-                extras = {key: held for key, held in batch.extras.items() if key in batch.held and _is_plain(held)}
-                _write(draft / subfolder / f"{number:04}.npz", extras | batch.feed, batch.label)
+def save_inputs(folder: Path, batches: Iterable[Batch]) -> None:
+    """Writes one file a batch, with the labels and other arrays that came beside the inputs."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, batch in enumerate(batches):
+        extras = {key: held for key, held in batch.extras.items() if key in batch.held and _is_plain(held)}
+        _write(folder / f"{number:04}.npz", extras | batch.feed, batch.label)
 
 
 def _write(path: Path, arrays: Mapping[str, Any], label: str) -> None:

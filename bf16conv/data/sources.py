@@ -19,6 +19,7 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bf16conv.config import user_code
+from bf16conv.data.replay import Replay
 from bf16conv.ir.weights import open_weight
 from bf16conv.numerics.formats import Array
 from bf16conv.support.errors import Error, brief
@@ -63,14 +64,21 @@ def _is_labelled(batch: Any) -> bool:
     return isinstance(batch, tuple | list) and len(batch) in {1, 2} and len(getattr(batch[0], "shape", ())) > 0
 
 
-def from_function(text: str) -> list[Any]:
+def from_function(text: str) -> Iterable[Any]:
     """The batches of FILE.py:FUNCTION. It is called once, since its batches may be costly, random or read once."""
     path, made = user_code.file_of(text), user_code.load_function(text)()
     assert path
     if isinstance(made, str) or not (isinstance(made, Iterable) or hasattr(made, "get_next")):
         raise Error(f"{text}: must return or yield batches, not {type(made).__name__}")
     with user_code.blaming(path):
-        return [own_copy(batch) for batch in ([made] if isinstance(made, Mapping) else _iterated(made))]
+        return Replay(map(own_copy, [made] if isinstance(made, Mapping) else _iterated(made)))
+
+
+def replayable(data: Any) -> Any:
+    """Reads an iterator, a reader or a loader now, since it may give its batches only once, or others the next time."""
+    if isinstance(data, str | os.PathLike | Mapping | list | tuple | Replay):
+        return data
+    return Replay(map(own_copy, _iterated(data)))
 
 
 def _iterated(data: Any) -> Iterable[Any]:

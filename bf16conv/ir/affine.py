@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bf16conv.ir.casts import made_by, source
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ops import AFFINE
+from bf16conv.ir.origins import made_by, source
 from bf16conv.numerics.formats import Array, widen
 
 # If a constant offset is so many times the standard deviation around it, bfloat16's rounding is about 2% of that

@@ -176,10 +176,13 @@ class Model:
     made_from: tuple[Path, ...] = ()  # the files of the model that it was converted from
     metadata: Mapping[str, str] = field(default_factory=dict)  # to write over the source's
     target: Target | None = None  # whose arithmetic the emulator follows
+    alias: str | None = None  # what messages call a draft, which is gone by the time that they are read
+    # A file that holds just this model for as long as it lives. No copy inherits it, since a copy may be edited.
+    file: Path | None = field(default=None, init=False)
 
     @property
     def label(self) -> str:
-        return str(self.path or IN_MEMORY)
+        return str(self.alias or self.path or IN_MEMORY)
 
     @property
     def opset(self) -> int:

@@ -33,6 +33,7 @@ class Weight:
     proto: TensorProto
     file: Path | None = None
     offset: int = 0
+    stamp: tuple[int, ...] = ()  # of the file when the model was loaded
     is_widened: bool = False  # it is stored in 16 bits, and stands for float32
     scale: Array | None = None  # of the tensor's rank, and broadcast over it
     narrowed: Format | None = None
@@ -144,12 +145,18 @@ class Weight:
     def _read(self, start: int, count: int) -> Array:
         assert self.file
         try:
-            raw = np.fromfile(self.file, np.uint8, count, offset=self.offset + start)
+            with self.file.open("rb") as file:
+                raw = np.fromfile(file, np.uint8, count, offset=self.offset + start)
+                is_same = _stamp(os.fstat(file.fileno())) == self.stamp
         except OSError as error:
             raise Error(f"{self.file}: cannot be read: {error.strerror}") from error
-        if len(raw) != count:
-            raise Error(f"{self.file}: became shorter while it was being read")
+        if len(raw) != count or not is_same:
+            raise Error(f"{self.file}: has changed since its model was loaded")
         return raw
+
+
+def _stamp(found: os.stat_result) -> tuple[int, ...]:
+    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def open_weight(proto: TensorProto, model_path: Path | None, inside: Extent | None = None) -> Weight:
@@ -166,7 +173,9 @@ def open_weight(proto: TensorProto, model_path: Path | None, inside: Extent | No
         return Weight(proto)
     if (held := inside.length if inside else len(proto.raw_data)) != needed:
         raise Error(f"tensor {proto.name!r} has dims {list(proto.dims)}, which need {needed} bytes, but holds {held}")
-    return Weight(proto, model_path, inside.offset) if inside else Weight(proto)
+    return (
+        Weight(proto, model_path, inside.offset, _stamp(model_path.stat())) if inside and model_path else Weight(proto)
+    )
 
 
 def _decode(proto: TensorProto) -> Array:
@@ -204,7 +213,7 @@ def _open_external(proto: TensorProto, model_path: Path | None, needed: int) -> 
         raise Error(f"the external data file {location!r} is missing")
     if offset < 0 or length < needed or file.stat().st_size < offset + needed:
         raise Error(f"the external data in {location!r} is too short for tensor {proto.name!r} ({needed} bytes)")
-    return Weight(proto, file, offset)
+    return Weight(proto, file, offset, _stamp(file.stat()))
 
 
 def _belongs_to(model_path: Path, file: Path) -> bool:

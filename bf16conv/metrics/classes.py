@@ -3,9 +3,9 @@
 import re
 from enum import Enum, auto
 
-from bf16conv.ir.casts import made_by, source
 from bf16conv.ir.graph import Value
 from bf16conv.ir.ops import LAST_AXIS_NORMS, RECURRENT
+from bf16conv.ir.origins import made_by, source
 
 _CLASSES = re.compile("logit|prob|score|class|label|softmax")
 _OTHER = re.compile(

@@ -11,7 +11,7 @@ import numpy as np
 from bf16conv.metrics.classes import Classes
 from bf16conv.metrics.parts import Part, Parts
 from bf16conv.numerics.formats import BFLOAT16, FLOAT16, SURELY_A_MASK, Array, is_real, widen
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import FrozenDict
 
 _CHUNK = 1 << 13  # elements; float64 copies of this size stay in the cache, and BLAS starts no threads for them
 _LONG_CHUNK, _ROW = 1 << 16, 512

@@ -10,10 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bf16conv.ir.casts import made_by
-from bf16conv.ir.constants import scalar
 from bf16conv.ir.graph import FLOAT, UNSCALING, Model, Names, Node, Value, present
 from bf16conv.ir.ops import WEIGHTED_SUMS
+from bf16conv.ir.origins import made_by, scalar
 from bf16conv.ir.weights import Weight
 
 

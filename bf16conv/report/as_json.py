@@ -6,32 +6,39 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass
 from typing import Any
 
-from bf16conv.blame.layers import Layer
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.summary import ConversionSummary
-from bf16conv.report.content import Content, FolderContent
+from bf16conv.report.data import FolderData, ReportData
 from bf16conv.report.reasons import reason_text
-from bf16conv.report.sentences import remarks, sentence, unchanged_because
+from bf16conv.report.sentences import cause_of, remarks, sentence
 from bf16conv.report.wording import ran_on
+from bf16conv.search.summary import TuningSummary
 from bf16conv.support.diagnostics import Diagnostic
-from bf16conv.tuning.summary import TuningSummary
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Json = dict[str, Any]
 
 
-def as_json(content: Content) -> Json:
-    checked, found = content.verification, content.comparison
+def as_json(report: ReportData | FolderData) -> Json:
+    step = report.next_step
     table = {
         "format_version": FORMAT_VERSION,
-        "verdict": content.verdict,
+        "verdict": report.verdict,
+        "original": report.original,
+        "converted": report.converted,
+        "diagnostics": diagnostics_as_json(report.diagnostics),
+        "next_step": step and {"code": step.why.code, "text": step.advice, "command": step.command or None},
+    }
+    if isinstance(report, FolderData):
+        return dict(strict(table)) | {"models": [{"name": name} | as_json(own) for name, own in report.models.items()]}
+    return dict(strict(table | _of_a_model(report)))
+
+
+def _of_a_model(content: ReportData) -> Json:
+    checked, found = content.verification, content.comparison
+    return {
         "findings": content.findings,
-        "notes": content.notes,
-        "diagnostics": diagnostics_as_json(content.diagnostics),
-        "fp32": checked.original,
-        "bf16": checked.converted,
-        "original": checked.original,
-        "converted": checked.converted,
+        "notes": [sentence(each) for each in checked.diagnostics if each.severity == "note"],
         "dtype": content.conversion.dtype if content.conversion else checked.dtype,
         "engine": checked.engine,
         "ran_on": checked.machine and _fields(checked.machine) | {"text": ran_on(checked)},
@@ -46,7 +53,7 @@ def as_json(content: Content) -> Json:
         ],
         "passing_tolerance": checked.passing_tolerance,
         "outputs": found.outputs,
-        "task": found.task,
+        "task": next(iter(found.tasks), None),
         "tasks": found.tasks,
         "neighbours": found.neighbours,
         "steps": found.steps,
@@ -54,21 +61,9 @@ def as_json(content: Content) -> Json:
         "never_ran": None if not found.sees_branches else found.coverage.never_ran if found.coverage else 0,
         "first_non_finite": found.first_non_finite,
         "culprits": found.culprits,
-        "layers": [_layer(layer, content.reason(layer.node)) for layer in found.layers],
+        "layers": [_fields(layer) | {"reason": content.reason(layer.node)} for layer in found.layers],
         "conversion": content.conversion and _conversion(content.conversion),
         "tuning": content.tuning and _tuning(content.tuning),
-    }
-    return dict(strict(table))
-
-
-def folder_as_json(folder: FolderContent) -> Json:
-    return {
-        "format_version": FORMAT_VERSION,
-        "verdict": folder.verdict,
-        "original": folder.original,
-        "converted": folder.converted,
-        "diagnostics": strict(diagnostics_as_json(folder.diagnostics)),
-        "models": [{"name": name} | as_json(content) for name, content in folder.models.items()],
     }
 
 
@@ -84,10 +79,6 @@ def diagnostics_as_json(diagnostics: Iterable[Diagnostic]) -> list[Json]:
     ]
 
 
-def _layer(layer: Layer, reason: str | None) -> Json:
-    return _fields(layer) | {"original": layer.fp32, "converted": layer.bf16, "reason": reason}
-
-
 def _conversion(summary: ConversionSummary) -> Json:
     sizes = {"size_before": summary.sizes.before, "size_after": summary.sizes.after} if summary.sizes else {}
     return {
@@ -96,12 +87,10 @@ def _conversion(summary: ConversionSummary) -> Json:
         "target": summary.target,
         "opset_before": summary.opset_before,
         "opset_after": summary.opset_after,
-        "bf16_share": summary.share,
-        "bf16_weight_share": summary.weight_share,
         "narrow_share": summary.share,
         "narrow_weight_share": summary.weight_share,
         "uncounted": summary.uncounted,
-        "unchanged": unchanged_because(summary.unchanged),
+        "unchanged": summary.unchanged and cause_of(summary.unchanged),
         "ranges": summary.ranges,
         "headroom": summary.headroom,
         "casts_added": summary.casts_added,
@@ -116,10 +105,7 @@ def _conversion(summary: ConversionSummary) -> Json:
 
 
 def _tuning(summary: TuningSummary) -> Json:
-    curve = [
-        {"bf16_share": point.share, "narrow_share": point.share, "error": point.error, "chosen": point.chosen}
-        for point in summary.curve
-    ]
+    curve = [{"narrow_share": point.share, "error": point.error, "chosen": point.chosen} for point in summary.curve]
     return _fields(summary, but=("warnings", "was_cut_short")) | {"outcome": sentence(summary.outcome), "curve": curve}
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from bf16conv.conversion.pipeline import Converted
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.build import Candidate
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.report.reasons import reason_text
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import FrozenDict
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -29,7 +29,7 @@ class Plan:
     opset: int
 
 
-def public_plan(converted: Converted) -> Plan:
+def public_plan(converted: Candidate) -> Plan:
     """A node that was folded away has its host's precision."""
 
     def decision(name: str, op: str, precision: str, reason: Reason, idioms: tuple[str, ...]) -> Decision:

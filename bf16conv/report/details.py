@@ -7,22 +7,23 @@ from typing import TypeVar
 from rich.console import Console
 
 from bf16conv.conversion.summary import ConversionSummary
-from bf16conv.report import drift, fixes, task_wording, wording
+from bf16conv.report import task_wording, wording
 from bf16conv.report.console import print_table, say
-from bf16conv.report.content import Content
+from bf16conv.report.data import ReportData
 from bf16conv.report.numbers import counted, percent
-from bf16conv.report.tolerances import measure_of, tuning_checks
+from bf16conv.report.offers import offers
+from bf16conv.report.wording import measure_of, tuning_checks
 
 _ROWS, _LISTED = 8, 5
 Item = TypeVar("Item")
 
 
-def print_details(console: Console, report: Content) -> None:
+def print_details(console: Console, report: ReportData) -> None:
     found = report.comparison
     if found.outputs:
         _outputs(console, report)
     for task in found.tasks:
-        for line in task_wording.task_details(task)[len(task.figures) :][:_LISTED]:
+        for line in map(task_wording.flip_line, task.flipped[:_LISTED]):
             say(console, f"  {line}")
     if found.steps:
         shown = _some(found.steps)
@@ -35,7 +36,7 @@ def print_details(console: Console, report: Content) -> None:
             say(console, f"{title:14}{line}")
 
 
-def print_culprits(console: Console, report: Content) -> None:
+def print_culprits(console: Console, report: ReportData) -> None:
     found = report.comparison
     compared = f"{counted(len(found.layers), 'tensor')} compared"
     say(console)
@@ -46,7 +47,7 @@ def print_culprits(console: Console, report: Content) -> None:
         return
     place = "one step of the worst batch" if found.steps else "the worst batch"
     say(console, f"{compared}. Nodes to blame, by the error that each causes alone on {place}:", "bold")
-    for culprit, flags, result in list(fixes.offers(report))[:_LISTED]:
+    for culprit, flags, result in list(offers(report))[:_LISTED]:
         say(
             console,
             f"{'NaN/Inf' if math.isinf(culprit.effect) else percent(culprit.effect):>8}  {culprit.node} ({culprit.op})",
@@ -54,7 +55,7 @@ def print_culprits(console: Console, report: Content) -> None:
         say(console, f"{'':10}{culprit.cause}: {culprit.detail}")
         for line in filter(None, [" ".join(flags), result]):
             say(console, f"{'':10}{line}", "dim")
-    if drift.builds_up(report):
+    if found.builds_up:
         say(
             console, "These nodes need not be what makes the error build up over the steps. --tune tries all the steps."
         )
@@ -65,7 +66,7 @@ def _some(items: Sequence[Item]) -> Sequence[Item]:
     return items if len(items) <= _ROWS else [items[(len(items) - 1) * i // (_ROWS - 1)] for i in range(_ROWS)]
 
 
-def _outputs(console: Console, report: Content) -> None:
+def _outputs(console: Console, report: ReportData) -> None:
     outputs = list(report.comparison.outputs)
     if len(outputs) > 2 * _ROWS:
         outputs[1:] = sorted(outputs[1:], key=lambda output: -(output.rel_l2 or 0))[: _ROWS - 1]
@@ -82,7 +83,7 @@ def _outputs(console: Console, report: Content) -> None:
         say(console, passing)
 
 
-def _tuning(console: Console, report: Content) -> None:
+def _tuning(console: Console, report: ReportData) -> None:
     tuning, measure = report.tuning, measure_of(report.verification.gate)
     assert tuning
     say(console)

@@ -2,7 +2,7 @@
 
 import math
 
-from bf16conv.config.flags import as_typed_percent
+from bf16conv.config.kinds import as_typed_percent
 
 
 def number(value: float | None, digits: int = 3) -> str:
@@ -15,6 +15,10 @@ def percent(value: float | None) -> str:
     if 0 < value < 1e-6:
         return "<0.0001%"
     return f"{value * 100:.3g}%" if value < 1 else f"{value * 100:,.0f}%" if value < 1e4 else f"{value * 100:.1e}%"
+
+
+def how_far(error: float) -> str:
+    return f"{percent(error)} off" if math.isfinite(error) else "broken"
 
 
 def counted(count: int, noun: str) -> str:

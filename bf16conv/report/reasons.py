@@ -3,7 +3,7 @@
 Where a reason names the op and the node that asked for it, they follow the words, as in "... for Cos at /rotary/Cos".
 """
 
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.plan import Reason
 
 WORDS = {
     # Hazards
@@ -48,7 +48,7 @@ WORDS = {
     # Rules, schemas and targets
     "unknown_body": "lies in a subgraph that bf16conv cannot analyse, inside",
     "kept": "was named by --keep-fp32",
-    "forced": "was named by {0}",
+    "forced": "was named by --force-narrow",
     "no_rule": "is not known to be safe in 16 bits, since no rule covers",
     "unknown_op": "may not accept 16 bits, since bf16conv does not know the op",
     "unknown_types": "follows an unknown op, so the types of its tensors are unknown",

@@ -10,18 +10,25 @@ from bf16conv.verify.task import Flip, TaskScore
 from bf16conv.verify.texts import Texts, Words
 
 
-def task_line(task: TaskScore) -> str:
+def in_full(found: Comparison) -> Iterator[str]:
+    for task in found.tasks:
+        yield "; ".join([_task_line(task), *(_both(each.name, each.original, each.converted) for each in task.figures)])
+    if found.neighbours:
+        yield _neighbours_line(found.neighbours)
+    if generation := found.generation:
+        yield _generation_line(generation)
+        if generation.words:
+            yield _words_line(generation.words)
+
+
+def _task_line(task: TaskScore) -> str:
     if task.samples is None:
         return _both(task.name, task.original, task.converted)
     scores = f"{task.original:.2%} in float32, {task.converted:.2%} converted"
     return f"{task.name}: {scores}; {task.flips:,} of {task.samples:,} samples flipped"
 
 
-def task_details(task: TaskScore) -> list[str]:
-    return [*(_both(each.name, each.original, each.converted) for each in task.figures), *map(flip_line, task.flipped)]
-
-
-def neighbours_line(near: Neighbours) -> str:
+def _neighbours_line(near: Neighbours) -> str:
     pooled = f", pooled by {near.pooling}" if near.pooling else ""
     return (
         f"recall: {near.recall:.2%} of the {counted(near.nearest, 'nearest neighbour')} stay, "
@@ -29,7 +36,7 @@ def neighbours_line(near: Neighbours) -> str:
     )
 
 
-def generation_line(generation: Generation) -> str:
+def _generation_line(generation: Generation) -> str:
     text = f"{generation.agreeing:,} of {generation.tokens:,} next tokens agree; KL divergence {generation.kl:.3g}"
     text = "End to end, " * generation.end_to_end + text
     if generation.first_difference is None:
@@ -38,7 +45,7 @@ def generation_line(generation: Generation) -> str:
     return f"{text}; free running first differs at {place}"
 
 
-def words_line(words: Words) -> str:
+def _words_line(words: Words) -> str:
     if words.transcribed:
         return f"wer: {words.original:.2%} in float32, {words.converted:.2%} converted, on {words.count:,} words"
     return f"wer: {words.converted:.2%} against float32's {words.count:,} words"

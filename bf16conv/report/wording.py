@@ -1,16 +1,16 @@
 """The phrases and number formats that the terminal and the page share."""
 
 import math
-import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal
+from typing import NamedTuple
 
-from bf16conv.blame.culprits import Culprit
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.summary import ConversionSummary, Kept
 from bf16conv.metrics.difference import OutputError
 from bf16conv.report import numbers
+from bf16conv.report.data import ReportData
 from bf16conv.report.numbers import limit, number, percent
 from bf16conv.report.reasons import reason_text
 from bf16conv.verify.findings import FAIL_ABOVE, has_hidden_loss
@@ -18,6 +18,45 @@ from bf16conv.verify.gate import LOSS_SHARES, Gate
 from bf16conv.verify.verification import Verification
 
 _NAMED = 4
+_MEASURES = {
+    "rel_l2": "relative error",
+    "max_abs": "largest absolute error",
+    "cosine": "cosine similarity",
+    "top1": "agreement on the top class",
+    "accuracy": "drop in accuracy",
+    "recall": "share of nearest neighbours that stay",
+    "disagreement": "share of tokens that differ",
+    "kl": "KL divergence",
+    "wer": "added word error rate",
+}
+
+
+class Measure(NamedTuple):
+    name: str
+    is_share: bool  # if not, it has the units of an output or of the user's score
+
+    def figure(self, value: float) -> str:
+        return numbers.figure(value, is_share=self.is_share)
+
+    def limit(self, value: float) -> str:
+        return numbers.limit(value, is_share=self.is_share)
+
+
+def measure_of(gate: Gate) -> Measure:
+    return Measure(f"drop in {gate.metric}" if gate.score else _MEASURES[gate.metric], gate.is_share)
+
+
+def tuning_checks(report: ReportData) -> Iterator[str]:
+    tuning, measure = report.tuning, measure_of(report.verification.gate)
+    assert tuning
+    if tuning.trials:
+        yield f"On the batches that the search used, the {measure.name} is {measure.figure(tuning.search_error)}."
+    if tuning.held_out_error is not None:
+        held = f"On {numbers.counted(tuning.held_out_batches, 'batch')} kept out of the search"
+        used = " The search then used that data too, so it is no independent test." * tuning.held_out_used
+        yield f"{held}, it is {measure.figure(tuning.held_out_error)}.{used}"
+    if tuning.met and tuning.margin:
+        yield f"The error varies between samples, so on other data it may be {1 + tuning.margin:.2f} times as large."
 
 
 def aligned_percent(value: float | None) -> str:
@@ -68,15 +107,11 @@ def _is_ruined(checked: Verification, value: float) -> bool:
     gate, found = checked.gate, checked.comparison
     if not gate.score and (gate.from_below or gate.metric in LOSS_SHARES):
         loss = 1 - value if gate.from_below else value
-    elif gate.score and (task := found.seen_by(gate).task):
+    elif gate.score and (task := found.task_of(gate)):
         loss = value / (abs(task.original) or 1)
     else:
         loss = found.generation.disagreement if gate.judges_generation and found.generation else 0
-    return max(loss, Gate().worst(found.outputs) or 0) > FAIL_ABOVE
-
-
-def flags(culprit: Culprit) -> list[str]:
-    return [f"--keep-fp32 {shlex.quote(selector)}" for selector in culprit.keep_fp32]
+    return max(loss, found.error) > FAIL_ABOVE
 
 
 def counted(output: OutputError) -> str:
@@ -137,17 +172,14 @@ def by_reason(nodes: Iterable[Kept]) -> list[tuple[str, int]]:
     return sorted(lines, key=lambda line: -line[1])
 
 
-def uncounted(conversion: ConversionSummary) -> str:
-    return f" (not counting {', '.join(conversion.uncounted)})" if conversion.uncounted else ""
-
-
 def share(conversion: ConversionSummary) -> str | None:
     """Of the work or, where only storage is in 16 bits, of the weights."""
     if not conversion.share and conversion.weight_share:
         return f"{percent(conversion.weight_share)} of the weights in {conversion.dtype}"
     if conversion.share is None:
         return None
-    return f"{percent(conversion.share)} of the multiply-adds in {conversion.dtype}{uncounted(conversion)}"
+    uncounted = f" (not counting {', '.join(conversion.uncounted)})" * bool(conversion.uncounted)
+    return f"{percent(conversion.share)} of the multiply-adds in {conversion.dtype}{uncounted}"
 
 
 def interface(conversion: ConversionSummary) -> str | None:
@@ -158,7 +190,7 @@ def interface(conversion: ConversionSummary) -> str | None:
     return f"Inputs and outputs in {conversion.dtype}: {', '.join(listed)}" if listed else None
 
 
-def against_overflow(conversion: ConversionSummary) -> str | None:
+def overflow(conversion: ConversionSummary) -> str | None:
     """What the measured ranges changed."""
     if not (room := conversion.headroom):
         return None

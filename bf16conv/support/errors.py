@@ -2,21 +2,19 @@
 
 import difflib
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 
 class Error(Exception):
     """Bad input: a model, rule file, data file or option that bf16conv cannot use."""
 
 
-class UnmatchedError(Error):
-    """An option names something that this model lacks. In a folder, another model may have it."""
+class Unmatched(NamedTuple):
+    """An option names something that one model lacks. In a folder, another model may have it."""
 
-    def __init__(self, option: str, name: str, message: str) -> None:
-        super().__init__(message)
-        self.option, self.name = option, name
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Error, self.args
+    option: str
+    name: str
+    message: str
 
 
 class ExecutionError(Error):
@@ -25,6 +23,15 @@ class ExecutionError(Error):
 
 class NoKernelError(ExecutionError):
     """A model holds an op that the engine cannot compute, whatever the inputs."""
+
+
+class TimeLimitError(ExecutionError):
+    """A real runtime gave no answer in time, which says nothing of the model."""
+
+
+def refuse(unmatched: Iterable[Unmatched]) -> None:
+    for first in unmatched:
+        raise Error(first.message)
 
 
 def nearest(word: str, known: Iterable[str], most: int = 3) -> tuple[str, ...]:

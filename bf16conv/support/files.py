@@ -138,10 +138,9 @@ def _remove_read_only(remove: Callable[..., object], path: str, _: object) -> No
 def _clear_abandoned(folder: Path, *, but: Path) -> None:
     """A stage whose lock is free belongs to a run that was killed."""
     entries = (entry.with_suffix("") for entry in folder.glob(f"{_STAGE}*"))
-    for stage in {entry for entry in entries if re.fullmatch(f"{_STAGE}[0-9a-f]{{16,32}}", entry.name)} - {but}:
+    for stage in {entry for entry in entries if re.fullmatch(f"{_STAGE}[0-9a-f]{{16}}", entry.name)} - {but}:
         with suppress(OSError), _locked(stage, wait=False):
             _clear(stage)
-            stage.with_suffix(".tmp").unlink(missing_ok=True)  # a draft of release 0.1
 
 
 @contextmanager

@@ -1,110 +1,143 @@
-"""How to verify: on which inputs and backends, what to compare, and what to accept."""
+"""What a request asks of a check, with all that it names loaded once: the backends, the data and the metrics."""
 
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bf16conv.backends.emulator.runner import Runner
-from bf16conv.backends.registry import Backends
-from bf16conv.config.flags import Flag
+from bf16conv.backends.emulator.runner import Emulator
+from bf16conv.backends.interface import Backend, Emulation
+from bf16conv.backends.registry import backends_for
+from bf16conv.config import user_code
+from bf16conv.config.kinds import is_path
+from bf16conv.config.request import DEFAULT_STEPS, EVERY_OUTPUT, Request
 from bf16conv.config.rules import Globs
-from bf16conv.config.targets import Target
-from bf16conv.data.decoding import Decoding
-from bf16conv.data.export import Export
-from bf16conv.data.inputs import Inputs
-from bf16conv.data.stepping import ONCE, Carry, Stepping
-from bf16conv.data.token_rules import token_rules
-from bf16conv.ir.decoder import find_decoder
+from bf16conv.data.batches import Batch, batches, fitted_batches
+from bf16conv.data.labels import is_label_file, with_labels
+from bf16conv.data.raw.finding import has_sentences, raw_data, sentence_batches
+from bf16conv.data.raw.media import SUBFOLDER
+from bf16conv.data.raw.samples import RawData
+from bf16conv.data.sources import Data, data_files, from_function, replayable
 from bf16conv.ir.graph import Model
-from bf16conv.numerics.formats import FORMATS
-from bf16conv.passes.widen import widened
-from bf16conv.support.errors import UnmatchedError, suggest
-from bf16conv.verify.comparison import Measures
+from bf16conv.ir.state import find_decoder
+from bf16conv.steps.stepping import ONCE, Carry
+from bf16conv.support.errors import Error, Unmatched, suggest
+from bf16conv.synthetic.accepted import synthetic_batches
+from bf16conv.synthetic.sizes import Sizing
 from bf16conv.verify.gate import Gate
-from bf16conv.verify.generation import Generating, Route
-from bf16conv.verify.task import labels_of
-from bf16conv.verify.texts import Wording
-
-_CONTINUED, _LONGEST_TEXT = 32, 256  # tokens
 
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    backends: Backends
-    inputs: Inputs = field(default_factory=Inputs)
-    gate: Gate = field(default_factory=Gate)
-    labels: str | None = None
-    outputs: tuple[str, ...] = ()  # globs; none means all
-    carry: Carry = ONCE
-    generate: int | None = None
-    route: Route | None = None  # through the other models of an encoder-decoder
-    layers: bool = False
-    seeks_culprits: bool = True  # among the layers, even if nothing was lost
-    target: Target | None = None  # to emulate, in place of the one that the converted model names
-    files: tuple[Path, ...] = ()  # the user's data and code
-    flags: tuple[Flag, ...] = ()  # that ask for the same
+    """It serves every model of a folder."""
+
+    request: Request
+    emulator: Emulator  # runs the original, in true float32 on the CPU, and every probe
+    engine: Backend  # runs the converted model
+    sources: tuple[Data | RawData, ...]
+    gate: Gate
+    labels: str | None  # their key in a batch
+    files: tuple[Path, ...]  # the user's data and code
+    rereads: bool  # the batches are needed more than once
+
+    @classmethod
+    def of(cls, request: Request, *, rereads: bool = True) -> "Check":
+        gate, labels = Gate.of(request), request.labels
+        label_file = labels if labels and is_label_file(labels) else None
+        column = None if label_file else labels or (SUBFOLDER if gate.has("accuracy") else None)
+        named = [each for each in (*request.data, *request.metric) if is_path(each)]
+        files = [*filter(None, map(user_code.file_of, named)), *map(Path, filter(None, [label_file]))]
+        if path := request.recorded:
+            files += path.iterdir() if path.is_dir() else [path]
+        sources: list[Data | RawData] = []
+        for data in request.data:
+            if is_path(data) and user_code.file_of(data):
+                sources.append(from_function(str(data)))
+            elif raw := raw_data(data, column):
+                sources.append(raw)
+                labels, files = labels or column, [*files, *raw.files()]
+            else:
+                sources.append(replayable(data) if rereads else data)
+                files += data_files(data)
+        if gate.has("accuracy") and not labels:
+            raise Error("--metric accuracy needs --labels: the labels' name in the data, or a .npy file of them")
+        emulator, engine = backends_for(request.engine, request.kernels)
+        return cls(
+            request=request,
+            emulator=emulator,
+            engine=engine,
+            sources=tuple(sources),
+            gate=gate,
+            labels=labels,
+            files=tuple(files),
+            rereads=rereads,
+        )
+
+    @property
+    def is_synthetic(self) -> bool:
+        """Whether the inputs are not the user's: random values, or our built-in sentences."""
+        return not self.sources
 
     @property
     def generates(self) -> bool:
-        return bool(self.generate) or self.gate.has("wer")
+        return bool(self.request.generate) or self.gate.has("wer")
 
-    def validate(self, model: Model) -> None:
-        self.gate.check_names(self.compared(model))
-        self.carry.check(model)
-        self.inputs.validate(model)
-        decoder = find_decoder(model)
-        if self.generates and not (self.route or (decoder and decoder.logits and not decoder.tokens.is_real)):
-            needs = "token ids and a key-value cache as inputs, and logits and the extended cache as outputs"
-            flag = "--generate" if self.generate else "--metric wer"
-            text = f"{flag}: {model.label} is no decoder with {needs}. For an encoder-decoder, give its folder"
-            raise UnmatchedError("generate", "", text)
+    @property
+    def sizing(self) -> Sizing:
+        return Sizing(self.request.shapes, self.request.dims)
 
-    def validate_data(self, model: Model) -> None:
-        """Reads every batch once, so that bad data shows before anything is written."""
-        for batch in () if self.inputs.upstream or self.inputs.are_synthetic else self.inputs.given(model):
-            if self.labels:
-                labels_of(batch, self.labels)
+    @property
+    def carry(self) -> Carry:
+        return Carry(self.request.carry, self.request.steps or DEFAULT_STEPS) if self.request.carry else ONCE
 
     def compared(self, model: Model) -> list[str]:
-        """The names of the outputs to compare."""
-        names = list(dict.fromkeys(value.name for value in model.graph.outputs))
-        for pattern in self.outputs:
-            if not Globs(pattern).match(names):
-                text = f"--outputs {pattern!r} matches no output of {model.label}.{suggest(pattern, names)}"
-                raise UnmatchedError("outputs", pattern, text)
-        chosen = Globs(self.outputs or "*")
-        return [name for name in names if chosen.match([name])]
+        """Lists the names of the outputs to compare."""
+        chosen = Globs(self.request.outputs or "*")
+        return [name for name in dict.fromkeys(value.name for value in model.graph.outputs) if chosen.match([name])]
 
-    def stepping(self, model: Model) -> Stepping:
-        decoder = find_decoder(model) if self.carry is ONCE else None
-        if not decoder:
-            return self.carry
-        return Decoding(decoder, self._most_tokens(model) if self.generates and not self.route else self.generate)
+    def unmatched(self, model: Model, *, is_routed: bool = False) -> Iterator[Unmatched]:
+        """Finds what the request names and the model lacks. A model that `is_routed` generates through others."""
+        outputs, names = [value.name for value in model.graph.outputs], [EVERY_OUTPUT, *self.compared(model)]
+        for glob in (glob for glob in self.request.outputs if not Globs(glob).match(outputs)):
+            text = f"--outputs {glob!r} matches no output of {model.label}.{suggest(glob, outputs)}"
+            yield Unmatched("outputs", glob, text)
+        for name in (name for gate in self.gate.each for name in gate.limits if name not in names):
+            text = f"the tolerance names {name!r}, which is no output.{suggest(name, names)}"
+            yield Unmatched("tolerance", name, text)
+        yield from self.carry.unmatched(model)
+        yield from self.sizing.unmatched(model)
+        decoder = find_decoder(model) if self.request.dims or self.generates else None
+        for name in () if self.is_synthetic or decoder else self.request.dims:
+            yield Unmatched("dims", name, "--dim sizes synthetic inputs, so it cannot go with --data")
+        if self.generates and not (is_routed or (decoder and decoder.logits and not decoder.tokens.is_real)):
+            needs = "token ids and a key-value cache as inputs, and logits and the extended cache as outputs"
+            flag = "--generate" if self.request.generate else "--metric wer"
+            text = f"{flag}: {model.label} is no decoder with {needs}. For an encoder-decoder, give its folder"
+            yield Unmatched("generate", "", text)
 
-    def measures(self, model: Model) -> Measures:
-        return Measures(
-            outputs=self.compared(model),
-            gate=self.gate,
-            labels=None if self.gate.has("wer") else self.labels,
-            generating=self._generating(model) if self.generates else None,
-            stepping=self.stepping(model),
-            layers=self.layers,
-        )
+    def asking(self, **changes: object) -> "Check":
+        """Changes options that name no data, metric or engine."""
+        return replace(self, request=replace(self.request, **changes))  # type: ignore[arg-type]
 
-    def reference(self, original: Model) -> Runner:
-        """The original in float32, whatever 16-bit types it has itself."""
-        return self.backends.reference.open(widened(original, FORMATS.values(), outputs_too=True))
+    def read(self, reference: Emulation) -> Iterable[Batch]:
+        """Reads the user's batches for a model, or makes up some that the reference accepts."""
+        if self.sources:
+            each = (self._read_one(source, reference.model) for source in self.sources)
+            has_file = self.labels and is_label_file(self.labels)
+            return with_labels(each, self.labels or "") if has_file else itertools.chain.from_iterable(each)
+        if self.wants_sentences(reference.model):
+            # For example, the extra is not installed; the report then says that the tokenizer was not used.
+            with suppress(Error):
+                sentences = sentence_batches(reference.model)
+                reference.run(sentences[0].feed)
+                return sentences
+        return synthetic_batches(reference, self.sizing)
 
-    def _generating(self, model: Model) -> Generating:
-        export, counts_words = Export.of(model), self.gate.has("wer")
-        return Generating(
-            count=self._most_tokens(model),
-            ends=token_rules(export).ends,
-            route=self.route,
-            wording=Wording.of(export, counts_words, self.labels if counts_words else None),
-        )
+    def wants_sentences(self, model: Model) -> bool:
+        return self.is_synthetic and not (self.request.shapes or self.request.dims) and has_sentences(model)
 
-    def _most_tokens(self, model: Model) -> int:
-        """A transcript or a translation ends by itself. A prompt's continuation need not."""
-        if self.generate or not self.route:
-            return self.generate or _CONTINUED
-        return token_rules(Export.of(model)).longest or _LONGEST_TEXT
+    def _read_one(self, source: Data | RawData, model: Model) -> Iterator[Batch]:
+        if isinstance(source, RawData):
+            return fitted_batches(model, source.batches(model), self.request.dims)
+        return batches(model, source, self.request.dims)

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from bf16conv.backends.interface import Session
 from bf16conv.blame.pairing import pair_nodes
-from bf16conv.ir.branches import deciders
 from bf16conv.ir.graph import Graph, Model, Node, present
 from bf16conv.ir.ops import CASTS, RUNNING_BODIES
-from bf16conv.passes.recorded import replayed
+from bf16conv.ir.origins import deciders
+from bf16conv.passes.replay import replayed
 
 
 @dataclass(frozen=True, kw_only=True)

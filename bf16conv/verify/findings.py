@@ -1,36 +1,43 @@
 """Judges a comparison. It reads only what the two models gave, so it holds for any tool's conversion."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
 
+from bf16conv.config.request import EVERY_OUTPUT
 from bf16conv.metrics.difference import OutputError
 from bf16conv.metrics.parts.level import MOVEMENT_KEPT
 from bf16conv.metrics.parts.part import Kind, Part
-from bf16conv.support.diagnostics import Diagnostic
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict
 from bf16conv.verify.comparison import Comparison
-from bf16conv.verify.gate import EVERY_OUTPUT, Gate
+from bf16conv.verify.gate import LOSS_SHARES, Gate
+from bf16conv.verify.neighbours import FEWEST_SAMPLES
 
 WARN_ABOVE, FAIL_ABOVE = 0.02, 0.25  # with no tolerance
 _RUINED, _WELL_HIDDEN = 0.5, 20  # a part fails above this error, and this many times the whole output's
-
-_FEW_TOKENS, _NEAR_TIES = (
-    0.1,
-    0.01,
-)  # below that KL divergence, tokens differ only where the original hardly prefers one
+_FEW_TOKENS = 0.1
+_NEAR_TIES = 0.01  # below this KL divergence, tokens differ only where the original hardly prefers one
+_UNRELATED = 0.8  # a word error rate; saying nothing has 1
 
 
 @dataclass(frozen=True)
 class Finding(Diagnostic):
-    excess: float = math.inf  # as a multiple of what is allowed; 0 if a search need not end it
+    excess: float = math.inf  # as a multiple of what is allowed; 0 if more float32 need not or cannot end it
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """What a gate makes of a comparison."""
+
+    findings: tuple[Finding, ...] = ()  # what fails, then what warns
+    excess: float = 0.0  # the largest loss, as a multiple of what is allowed
 
     @property
-    def is_lost_accuracy(self) -> bool:
-        """More float32 could end it. A search leaves the warnings among these alone, as they miss no tolerance."""
-        return bool(self.excess) or self.code in {"large_error", "possible_loss"}
+    def is_accurate(self) -> bool:
+        """The one meaning of "accurate enough": for the verdict, the search, the choice of type and the advice."""
+        return self.excess <= 1
 
 
 def _finding(code: str, fails: bool, excess: float = math.inf, **figures: Any) -> Finding:
@@ -58,37 +65,30 @@ _BOUNDS: dict[Kind, _Bound] = {
 }
 
 
-def findings(gate: Gate, found: Comparison, *, synthetic: bool = False) -> list[Finding]:
-    """What fails, then what warns."""
-    listed = []
-    if found.crash:
-        listed.append(_finding("crash", True, error=found.crash))
-    if found.outputs and not any(output.elements or output.faults for output in found.outputs):
-        listed.append(_finding("empty_outputs", gate.is_set, 0))
-    listed += _of_the_task(gate, found)
-    listed += _of_the_generation(gate, found)
-    in_cache = {error.output for error in found.cache}
-    of_the_cache: list[Finding] = []
-    for output in found.outputs:
-        parts = () if output.faults else (_of_a_part(gate, output, part, synthetic) for part in output.parts)
-        (of_the_cache if output.name in in_cache else listed).extend(
-            filter(None, [_of_the_whole(gate, output, found), *parts])
-        )
-    listed += _the_worst([*_of_the_cache(gate, found), *of_the_cache])
-    listed += _of_the_steps(gate, found)
-    if (unrun := found.coverage) and (synthetic or not unrun.ruled_out):
-        listed.append(_finding("never_ran", False, 0, count=unrun.never_ran, first=unrun.first))
-    listed += _of_the_gate(gate)
-    return sorted(listed, key=lambda finding: finding.severity != "fail")
+def judge(gates: Gate, found: Comparison, *, synthetic: bool = False) -> Judgement:
+    """Holds a comparison to each of the user's gates."""
+    listed: list[Finding] = []
+    losses = [0.0]
+    for gate in gates.each:
+        for finding in (finding for check in CHECKS for finding in check(gate, found, synthetic)):
+            said = ((each.code, each.severity, each.figures) for each in listed)
+            if (finding.code, finding.severity, finding.figures) not in said:
+                listed.append(finding if gates.is_set or not _is_default_warning(finding) else _counted(finding))
+        gated = [(gate.value(output), gate.limit(output.name)) for output in found.outputs]
+        if gate.judges_a_task:
+            gated = [(found.gated_score(gate), gate.limits[EVERY_OUTPUT])]
+        losses += (gate.excess(value, limit) for value, limit in gated if value is not None and limit is not None)
+    listed.sort(key=lambda finding: finding.severity != "fail")
+    return Judgement(tuple(listed), max([*losses, *(finding.excess for finding in listed)]))
 
 
-def excess(gate: Gate, found: Comparison) -> float:
-    """The largest loss as a multiple of what is allowed, with every finding that more float32 could end."""
-    gated = [(gate.value(output), gate.limit(output.name)) for output in found.outputs]
-    if gate.judges_a_task:
-        gated = [(found.gated_score(gate), gate.limits[EVERY_OUTPUT])]
-    losses = [gate.excess(value, limit) for value, limit in gated if value is not None and limit is not None]
-    return max([*(finding.excess for finding in findings(gate, found)), *losses], default=0.0)
+def _is_default_warning(finding: Finding) -> bool:
+    return (finding.code, finding.severity) == ("large_error", "warn")
+
+
+def _counted(finding: Finding) -> Finding:
+    """With no tolerance at all, the default limit is the aim. Beside one, the user has said what matters."""
+    return replace(finding, excess=finding.figures["value"] / WARN_ABOVE)
 
 
 def has_hidden_loss(gate: Gate, found: Comparison) -> bool:
@@ -103,28 +103,62 @@ def hidden_by(gate: Gate, output: OutputError) -> float:
     return worst / _error(output) if 0 < _error(output) < worst < math.inf else 1.0
 
 
-def _of_the_task(gate: Gate, found: Comparison) -> Iterator[Finding]:
-    task = found.task
-    if not task or not gate.judges_a_task or gate.judges_generation:
+def _of_the_run(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    if found.crash:
+        yield _finding("crash", True, error=found.crash)
+    if found.outputs and not any(output.elements or output.faults for output in found.outputs):
+        yield _finding("empty_outputs", gate.is_set, 0)
+
+
+def _of_the_coverage(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    if (unrun := found.coverage) and (synthetic or not unrun.ruled_out):
+        yield _finding("never_ran", False, 0, count=unrun.never_ran, first=unrun.first)
+
+
+def _of_the_outputs(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    in_cache, of_the_cache = {error.output for error in found.cache}, list(_of_the_cache(gate, found))
+    for output in found.outputs:
+        parts = () if output.faults else (_of_a_part(gate, output, part, synthetic) for part in output.parts)
+        own = filter(None, [_of_the_whole(gate, output, found), *parts])
+        if output.name in in_cache:
+            of_the_cache += own
+        else:
+            yield from own
+    yield from _the_worst(of_the_cache)
+
+
+def _of_the_task(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    if not gate.judges_a_task:
         return
     limit = gate.limits[EVERY_OUTPUT]
+    if found.gated_score(gate) is None and not found.crash:
+        yield _finding("not_measured", True, 0, metric=gate.metric)
+    if gate.has("recall") and (near := found.neighbours):
+        if near.samples < FEWEST_SAMPLES:
+            yield _finding("too_few_neighbours", True, 0, count=near.samples, least=FEWEST_SAMPLES)
+        elif (over := gate.excess(near.recall, limit)) > 1:
+            yield _finding("neighbours_lost", True, over, recall=near.recall, nearest=near.nearest, limit=limit)
+    if not (task := found.task_of(gate)):
+        return
     if math.isnan(task.drop) or math.isinf(task.converted):
         side = "converted" if math.isfinite(task.original) else "original"
         yield _finding("score_not_finite", True, metric=task.name, side=side)
     elif (over := gate.excess(task.drop, limit)) > 1:
-        yield _finding(
-            "score_fell",
-            True,
-            over,
-            metric=task.name,
-            original=task.original,
-            converted=task.converted,
-            limit=limit,
-            is_share=gate.is_share,
-        )
+        scores = {"original": task.original, "converted": task.converted}
+        yield _finding("score_fell", True, over, metric=task.name, **scores, limit=limit, is_share=gate.is_share)
 
 
-def _of_the_generation(gate: Gate, found: Comparison) -> Iterator[Finding]:
+def _of_the_labels(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    for task in (task for task in found.tasks if task.is_by_chance):
+        yield _finding("labels_by_chance", False, 0, original=task.original, chance=task.chance, count=task.samples)
+    if words := found.generation and found.generation.words:
+        if not words.count:
+            yield _finding("no_words", False, 0)
+        elif words.original >= _UNRELATED:
+            yield _finding("transcripts_unrelated", False, 0, original=words.original)
+
+
+def _of_the_generation(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
     if not (generation := found.generation):
         return
     figures = {"agreeing": generation.agreeing, "tokens": generation.tokens, "kl": generation.kl}
@@ -180,10 +214,7 @@ def _of_a_part(gate: Gate, output: OutputError, part: Part, synthetic: bool) -> 
     allowed = max(bound.floor, min(bound.slack * whole, max(whole, _RUINED)))
     if part.error <= max(allowed, bound.slack * _error(output)) or part.error < 1.5 * _error(output):
         return None
-    if part.kind in {
-        "faint movement",
-        "shifted column",
-    }:  # it may or may not matter, so it fails neither a check nor a search
+    if part.kind in {"faint movement", "shifted column"}:  # it may not matter, so it fails no check and no search
         return _finding("possible_loss", False, 0, output=output.name, **asdict(part))
     counted = part.kind in {"ranking", "rare value"}
     # Noise as input may well make an output that hardly moves. And at their own task, the user is the judge.
@@ -193,7 +224,7 @@ def _of_a_part(gate: Gate, output: OutputError, part: Part, synthetic: bool) -> 
     return _finding("hidden_loss", ruined and not excused, over, output=output.name, **asdict(part))
 
 
-def _of_the_steps(gate: Gate, found: Comparison) -> Iterator[Finding]:
+def _of_the_steps(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
     """The outputs are those of the last step, and the error may have peaked before it."""
     if not found.steps or found.cache or gate.judges_a_task:  # every step of a decoder counts already
         return
@@ -205,9 +236,16 @@ def _of_the_steps(gate: Gate, found: Comparison) -> Iterator[Finding]:
         )
 
 
-def _of_the_gate(gate: Gate) -> Iterator[Finding]:
-    if gate.from_below and (least := min(gate.limits.values())) < 0.5:
+def _of_the_gate(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    """Warns of a tolerance that asks for nothing."""
+    if gate.from_below and (least := min(gate.limits.values())) < _RUINED:
         yield _finding("empty_tolerance", False, 0, metric=gate.metric, limit=least)
+    loosest = max(gate.limits.values(), default=0)
+    # A task's gate looks at nothing else. Beside one on the outputs, other findings still stand guard.
+    matters = gate.judges_a_task or FAIL_ABOVE < (gate.worst(found.outputs) or 0) <= loosest
+    if gate.metric in LOSS_SHARES and not gate.score and loosest >= _RUINED and matters:
+        share = loosest / 100 if loosest >= 1 else loosest  # the percent sign was left out
+        yield _finding("loose_tolerance", False, 0, metric=gate.metric, limit=loosest, meant=min(share, abs(1 - share)))
 
 
 def _allowed(gate: Gate, output: str) -> float:
@@ -220,6 +258,13 @@ def _error(output: OutputError) -> float:
     return Gate().value(output) or 0.0
 
 
-def lose_accuracy(listed: Iterable[Finding]) -> bool:
-    """Whether any is of the kind that more float32 would end."""
-    return any(finding.excess or finding.code == "large_error" for finding in listed)
+CHECKS = (
+    _of_the_run,
+    _of_the_task,
+    _of_the_generation,
+    _of_the_outputs,
+    _of_the_steps,
+    _of_the_coverage,
+    _of_the_gate,
+    _of_the_labels,
+)

@@ -1,25 +1,21 @@
 """What the user will accept: metrics and their tolerances."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from bf16conv.config.options import IN_PERCENT
+from bf16conv.config import user_code
+from bf16conv.config.request import EVERY_OUTPUT, GENERATION_METRICS, IN_PERCENT, Limits, Metric, Request
 from bf16conv.metrics.difference import OutputError
-from bf16conv.support.errors import Error, UnmatchedError, suggest
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import FrozenDict
+from bf16conv.support.errors import Error, suggest
 from bf16conv.verify.task import Score
 
 OUTPUT_METRICS = ("rel_l2", "cosine", "max_abs", "top1")  # measured on each output
-GENERATION_METRICS = ("disagreement", "kl", "wer")
 TASK_METRICS = ("accuracy", "recall", *GENERATION_METRICS)  # measured on the model
 FROM_BELOW = {"cosine", "top1", "recall"}
 LOSS_SHARES = {"rel_l2", "accuracy", "disagreement", "wer"}  # at 1, all is lost
-EVERY_OUTPUT = "*"
 DEFAULT_TOLERANCE = 0.01  # of tuning, and of a task's score
-
-Tolerance = float | Mapping[str, float]
-Metric = str | Score
 
 
 @dataclass(frozen=True)
@@ -32,31 +28,40 @@ class Gate:
     others: tuple["Gate", ...] = ()  # that must hold as well; the other members speak of this one alone
 
     @classmethod
-    def of(
-        cls, tolerances: Sequence[Tolerance], metric: Metric, atol: float | None = None, rtol: float | None = None
-    ) -> "Gate":
+    def of(cls, request: Request) -> "Gate":
+        """Builds all of a request's gates. The user's own metrics are loaded here."""
+        gates: list[Gate] = []
+        for metric, limits in request.gates():
+            gate = cls._of_one(metric, limits, request)
+            is_namesake = gate.score and any(other.score and other.metric == gate.metric for other in gates)
+            gates.append(replace(gate, metric=f"{gate.metric} {len(gates) + 1}") if is_namesake else gate)
+        return cls.all_of(gates)
+
+    @classmethod
+    def _of_one(cls, metric: Metric, given: Limits, request: Request) -> "Gate":
+        if isinstance(metric, str) and user_code.file_of(metric):
+            metric = user_code.load_function(metric)
         score, name = (metric, getattr(metric, "__name__", "the score")) if callable(metric) else (None, metric)
         known = (*OUTPUT_METRICS, *TASK_METRICS)
         if not score and name not in known:
             hint = suggest(name, known) or f" Use one of {', '.join(known)}, or FILE.py:FUNCTION."
             raise Error(f"unknown metric {name!r}.{hint}")
-        tables = (each if isinstance(each, Mapping) else {EVERY_OUTPUT: each} for each in tolerances)
-        given = [(output, float(limit)) for table in tables for output, limit in table.items()]
-        for limit in (*(limit for _, limit in given), atol or 0, rtol or 0):
-            if not 0 <= float(limit) < math.inf:
+        closeness = float(request.atol or 0), float(request.rtol or 0)
+        for limit in (*(limit for _, limit in given), *closeness):
+            if not 0 <= limit < math.inf:
                 raise Error(f"a tolerance must be a number from 0 up, not {limit!r}")
         limits, from_below = dict(given), not score and name in FROM_BELOW
         if (score or name in TASK_METRICS) and limits.keys() - {EVERY_OUTPUT}:
             raise Error(f"with the metric {name}, the tolerance is one number, and names no output")
         if from_below and max(limits.values(), default=0) > 1:
             raise Error(f"a tolerance on {name} is the least that it may be, so it cannot be over 1")
-        if score or (name in TASK_METRICS and not from_below):
+        if score or (name in TASK_METRICS and not from_below) or (name == "rel_l2" and request.tune):
             limits = limits or {EVERY_OUTPUT: DEFAULT_TOLERANCE}
         elif name != "rel_l2" and not limits:
             raise Error(f"the metric {name} needs a tolerance" + ": the least that it may be, such as 90%" * from_below)
-        closeness = None if atol is None and rtol is None else (float(atol or 0), float(rtol or 0))
         overridden = tuple(limit for output, limit in given if limit != limits[output])
-        return cls(name, FrozenDict(limits), closeness, score, overridden)
+        is_close = request.has("atol") or request.has("rtol")
+        return cls(name, FrozenDict(limits), closeness if is_close else None, score, overridden)
 
     @classmethod
     def all_of(cls, gates: Iterable["Gate"]) -> "Gate":
@@ -92,14 +97,6 @@ class Gate:
     def from_below(self) -> bool:
         """The tolerance is the least that the figure may be."""
         return self.metric in FROM_BELOW and not self.score
-
-    def check_names(self, outputs: Iterable[str]) -> None:
-        names = [EVERY_OUTPUT, *outputs]
-        for name in (name for gate in self.each for name in gate.limits):
-            if name not in names:
-                raise UnmatchedError(
-                    "tolerance", name, f"the tolerance names {name!r}, which is no output.{suggest(name, names)}"
-                )
 
     def limit(self, name: str) -> float | None:
         """On one output."""

@@ -10,11 +10,9 @@ import numpy as np
 
 from bf16conv.backends.interface import Feed, Outputs, Session
 from bf16conv.data.batches import Batch
-from bf16conv.data.continuation import Continuation, Decoders
-from bf16conv.data.decoding import Decoding, queued
-from bf16conv.data.stepping import Step, Stepping
-from bf16conv.data.token_rules import TokenRules
 from bf16conv.numerics.formats import Array
+from bf16conv.steps.continuation import Continuation, Decoders, TokenRules
+from bf16conv.steps.stepping import Decoding, Step, Stepping, queued
 from bf16conv.support.errors import ExecutionError, NoKernelError
 from bf16conv.verify.texts import Texts, TextWatch, Wording, Words
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from bf16conv.support.errors import Error, suggest
 # Of several named figures, the first is the score.
 Score = Callable[..., float | Mapping[str, float]]
 _LISTED_FLIPS = 100
+_STANDARD_ERRORS = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +60,14 @@ class TaskScore:
     @property
     def drop(self) -> float:
         return self.original - self.converted
+
+    @property
+    def is_by_chance(self) -> bool:
+        """Luck can lift a few samples far above chance, so halfway from there to all right is always enough."""
+        if self.chance is None or not self.samples:
+            return False
+        luck = _STANDARD_ERRORS * math.sqrt(self.chance * (1 - self.chance) / self.samples)
+        return self.original <= self.chance + min(luck, (1 - self.chance) / 2)
 
 
 class OwnScore:

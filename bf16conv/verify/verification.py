@@ -1,4 +1,4 @@
-"""Compares two models as the user asked, and judges the result."""
+"""Verifies a model: compares it with the original on all the batches, judges that, and says what it rests on."""
 
 import logging
 import math
@@ -6,36 +6,28 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from bf16conv.backends.emulator.backend import Emulator
-from bf16conv.backends.emulator.runner import Runner
+from onnx import TensorProto
+
 from bf16conv.backends.interface import Machine
-from bf16conv.backends.runtime import Runtime
-from bf16conv.config.flags import Flag
-from bf16conv.config.options import CHECKS
+from bf16conv.config.request import DEFAULT_STEPS
 from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, load_target
-from bf16conv.data.batches import Batch, required_inputs
-from bf16conv.data.decoding import Decoding
-from bf16conv.data.recorded import Recording
-from bf16conv.data.stepping import ONCE
+from bf16conv.data.batches import required_inputs
+from bf16conv.data.recording import Recording
 from bf16conv.ir.graph import Model
-from bf16conv.ir.ops import NOISE_SOURCES
 from bf16conv.ir.state import state_pairs
 from bf16conv.numerics.formats import BFLOAT16, FLOAT16
-from bf16conv.support.diagnostics import Diagnostic, failure, note, warning
-from bf16conv.support.errors import Error
-from bf16conv.support.frozen import FrozenDict
-from bf16conv.verify.blaming import with_blame
+from bf16conv.steps.stepping import ONCE, Decoding
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict, Verdict, failure, note, verdict_of, warning
+from bf16conv.support.errors import Error, refuse
+from bf16conv.verify import diagnosis
 from bf16conv.verify.check import Check
-from bf16conv.verify.comparison import Comparison, Memo, compare
-from bf16conv.verify.data_notes import data_notes
-from bf16conv.verify.findings import lose_accuracy
+from bf16conv.verify.comparison import Comparison
+from bf16conv.verify.diagnosis import RUNTIME_IS_WRONG, Fallback
+from bf16conv.verify.evaluator import Evaluator
 from bf16conv.verify.gate import Gate
-from bf16conv.verify.gates import all_findings, gate_notes
-from bf16conv.verify.other_arithmetic import on_the_arithmetic
-from bf16conv.verify.real_runtime import Fallback, control_run, fallback_of, on_the_fallback, with_layers, without_fixes
 
 _log = logging.getLogger(__name__)
-RUNTIME_IS_WRONG = "runtime_wrong_in_float32"
+_NARROW: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +42,12 @@ class Verification:
     fallback: Fallback | None = None
     synthetic: bool = False
     comparison: Comparison = field(default_factory=Comparison)
+    is_inaccurate: bool = False  # it ran, and its judgement is that it is not accurate enough
     diagnostics: tuple[Diagnostic, ...] = ()  # its notes say what the verdict does not cover
-    inputs: tuple[Path, ...] = ()  # which saving the report must not overwrite
-    flags: tuple[Flag, ...] = ()  # that repeat the check
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.diagnostics, compared=bool(self.comparison.outputs))
 
     @property
     def blames_the_runtime(self) -> bool:
@@ -62,15 +57,77 @@ class Verification:
     @property
     def passing_tolerance(self) -> float | None:
         """The tolerance that would just pass, if any would."""
-        found = self.comparison
-        if (
-            found.crash
-            or self.blames_the_runtime
-            or any(output.faults or output.rel_l2 == math.inf for output in found.outputs)
-        ):
+        if self.blames_the_runtime or math.isinf(self.comparison.error):
             return None
-        score = found.gated_score(self.gate)
+        score = self.comparison.gated_score(self.gate)
         return None if score is None or math.isinf(score) else max(score, 0) if self.gate.judges_a_task else score
+
+    def saying(self, *said: Diagnostic) -> "Verification":
+        return replace(self, diagnostics=(*self.diagnostics, *said))
+
+
+def verify(evaluator: Evaluator, converted: Model, *, layers: bool = False) -> Verification:
+    """Runs the model on the user's engine. It is emulated with the arithmetic of its own `target`."""
+    check, engine, request = evaluator.check, evaluator.check.engine, evaluator.check.request
+    check_interfaces(evaluator.original, converted, check)
+    named, target, dtype = converted.made_with("target"), converted.target, narrow_type(converted)
+    if engine.how == "emulated":
+        converted = replace(converted, target=target or load_target(ANY_RUNTIME))
+    with engine.open(converted) as session:
+        emulation = session.emulation()
+        tracer = diagnosis.make_tracer(evaluator, emulation) if layers and emulation else None
+        found = evaluator.compare(session, tracer=tracer)
+        judged, fallback = evaluator.judge(found), diagnosis.find_fallback(session)
+        said: list[Diagnostic] = [*judged.findings, *(fallback.diagnostics() if fallback else ())]
+        if layers and found.worst and (tracer or not found.crash):
+            seeks = request.layers or request.has("json") or bool(judged.findings)  # the page needs only the tensors
+            found, on_blame = diagnosis.add_layers(evaluator, found, session, tracer, seeks_culprits=seeks)
+            said += on_blame
+        elif emulation and found.worst:
+            found = replace(found, first_non_finite=diagnosis.find_overflow(evaluator, found, emulation))
+    severity = judged.findings[0].severity if judged.findings else None
+    if severity and engine.how == "measured" and not judged.is_accurate:
+        said = _with_cause(said, diagnosis.check_runtime(evaluator, found, severity))
+    elif severity and found.first_non_finite and diagnosis.has_float16(converted):
+        said.append(Diagnostic("float16_overflow", severity, found.first_non_finite))
+    said += engine.accuracy_caveats(dtype)
+    if emulation and found.outputs and severity != "fail":
+        said += diagnosis.check_other_arithmetic(evaluator, found, converted)
+    if emulation and named and not target:
+        said.append(note("target_not_at_hand", target=named))
+    _log.info("verify: %d batches, %d findings", found.batches, len(said))
+    return Verification(
+        original=evaluator.original.label,
+        converted=converted.label,
+        engine=engine.name,
+        machine=engine.machine(),
+        target=target.name if target and target.name in RUNTIMES else None,
+        fallback=fallback,
+        dtype=dtype,
+        gate=evaluator.gate,
+        synthetic=check.is_synthetic,
+        comparison=found,
+        is_inaccurate=not judged.is_accurate,
+        diagnostics=(*said, *_notes(evaluator, found)),
+    )
+
+
+def verify_recorded(evaluator: Evaluator, path: Path) -> Verification:
+    """Takes the converted model's outputs from a recording, which holds one run of each batch."""
+    original, recording = evaluator.original, Recording(path, evaluator.outputs)
+    check = replace(evaluator.check, engine=recording, rereads=False)
+    checked = verify(Evaluator(original, check, lambda: recording.matched(evaluator.batches)), original)
+    for output in checked.comparison.outputs:
+        if change := output.shape_change or output.type_change:
+            raise Error(f"{path}: for {output.worst_batch}, the output {output.name!r} does not fit: {change}")
+    return replace(checked, converted=str(path), dtype=None)
+
+
+def unverified(evaluator: Evaluator, converted: str, why: str) -> Verification:
+    """A tolerance that could not be checked has not been met."""
+    gate = evaluator.gate
+    finding = (failure if gate.is_set else warning)("unverified", why=why)
+    return Verification(original=evaluator.original.label, converted=converted, gate=gate, diagnostics=(finding,))
 
 
 def check_interfaces(original: Model, converted: Model, check: Check) -> None:
@@ -82,79 +139,7 @@ def check_interfaces(original: Model, converted: Model, check: Check) -> None:
     before, after = ([value.name for value in required_inputs(model)] for model in (original, converted))
     refuse_unless_same("inputs", before, after)
     refuse_unless_same("outputs", check.compared(original), check.compared(converted), "; choose some with --outputs")
-
-
-def verify(original: Model, converted: Model, check: Check) -> Verification:
-    check_interfaces(original, converted, check)
-    check.validate(original)
-    check.carry.check(converted)
-    reference = check.reference(original)
-    return judge(reference, converted, check.inputs.batches(reference), check)
-
-
-def judge(
-    reference: Runner, converted: Model, given: Iterable[Batch], check: Check, memo: Memo | None = None
-) -> Verification:
-    original, backend, dtype = reference.model, check.backends.candidate, narrow_type(converted)
-    named, target = converted.made_with("target"), check.target or converted.target
-    converted = replace(converted, target=target or load_target(ANY_RUNTIME))
-    with backend.open(converted) as candidate:
-        found = compare(reference, candidate, given, check.measures(original), memo)
-        fallback = fallback_of(candidate)
-        lost = all_findings(check.gate, found, synthetic=check.inputs.are_synthetic)
-        listed: list[Diagnostic] = [*lost, *on_the_fallback(fallback)]
-        blaming = replace(check, seeks_culprits=check.seeks_culprits or bool(lost))
-        if found.traced:
-            found, said = with_blame(found, blaming)
-            listed += said
-        elif isinstance(backend, Runtime) and check.layers and backend.traces and found.outputs and not found.crash:
-            found, said = with_layers(found, reference, candidate, blaming)
-            listed += said
-    if isinstance(backend, Runtime) and lose_accuracy(lost):
-        if node := next((node for node in original.graph.walk() if node.kind in NOISE_SOURCES), None):
-            listed.append(warning("random_numbers", node.id, runtime=backend.title))
-        elif figures := control_run(reference, backend, found, check):
-            listed = [
-                Diagnostic(RUNTIME_IS_WRONG, lost[0].severity, None, FrozenDict(figures)),
-                *map(without_fixes, listed),
-            ]
-    elif lost and found.first_non_finite and any(value.format is FLOAT16 for value in converted.values()):
-        listed.append(Diagnostic("float16_overflow", lost[0].severity, found.first_non_finite))
-    listed += backend.accuracy_caveats(dtype)
-    if isinstance(backend, Emulator) and found.outputs and not any(each.severity == "fail" for each in lost):
-        listed += on_the_arithmetic(reference, converted, found, check)
-    if isinstance(backend, Emulator) and named and not target:
-        listed.append(note("target_not_at_hand", target=named))
-    _log.info("verify: %d batches, %d findings", found.batches, len(listed))
-    return Verification(
-        original=original.label,
-        converted=converted.label,
-        engine=backend.name,
-        machine=backend.machine(),
-        target=target.name if target and target.name in RUNTIMES else None,
-        fallback=fallback,
-        dtype=dtype,
-        gate=check.gate,
-        flags=check.flags,
-        synthetic=check.inputs.are_synthetic,
-        comparison=replace(found, worst=(), traced=None),
-        diagnostics=(*listed, *_notes(original, check, found)),
-        inputs=(*original.files(), *converted.files(), *check.files),
-    )
-
-
-def verify_recorded(original: Model, path: Path, check: Check) -> Verification:
-    """Takes the converted model's outputs from a recording, which holds one run of each batch."""
-    check.validate(original)
-    reference, recording = check.reference(original), Recording(path, check.compared(original))
-    check = replace(check, backends=check.backends._replace(candidate=recording))
-    checked = judge(reference, original, recording.matched(check.inputs.batches(reference)), check)
-    for output in (output for output in checked.comparison.outputs if output.shape_change or output.type_change):
-        was, _, now = (output.shape_change or output.type_change or "").partition(" became ")
-        raise Error(
-            f"{path}: for {output.worst_batch}, the output {output.name!r} is {now}, and the original's is {was}"
-        )
-    return replace(checked, converted=str(path), dtype=None, inputs=(*checked.inputs, *recording.files()))
+    refuse(check.carry.unmatched(converted))
 
 
 def narrow_type(model: Model) -> str:
@@ -162,18 +147,41 @@ def narrow_type(model: Model) -> str:
     return (FLOAT16 if FLOAT16 in formats and BFLOAT16 not in formats else BFLOAT16).name
 
 
-def unverified(original: str, converted: str, gate: Gate, why: str) -> Verification:
-    """A tolerance that could not be checked has not been met."""
-    finding = (failure if gate.is_set else warning)("unverified", why=why)
-    return Verification(original=original, converted=converted, gate=gate, diagnostics=(finding,))
+def _with_cause(said: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:
+    """Where the runtime is wrong in float32, that comes first, and keeping a node in float32 mends nothing."""
+    if not cause or cause.code != RUNTIME_IS_WRONG:
+        return [*said, *filter(None, [cause])]
+    bare = (replace(d, figures=FrozenDict(d.figures, keep_fp32=())) if "keep_fp32" in d.figures else d for d in said)
+    return [cause, *bare]
 
 
-def _notes(model: Model, check: Check, found: Comparison) -> Iterator[Diagnostic]:
-    yield from (*data_notes(model, check.inputs, found), *gate_notes(check.gate))
-    if not check.inputs.are_synthetic and found.coverage and found.coverage.ruled_out:
+def _notes(evaluator: Evaluator, found: Comparison) -> Iterator[Diagnostic]:
+    """Says what the verdict does not cover."""
+    model, check = evaluator.reference.model, evaluator.check
+    if check.is_synthetic:
+        yield note("built_in_sentences" if found.on_sentences else "synthetic_inputs")
+        if found.batches and not found.on_sentences and check.wants_sentences(model):
+            yield note("tokenizer_unused")
+    if found.cut_short:
+        yield note("samples_cut_short", count=found.cut_short)
+    if dtype := _stored_in(model):
+        yield note("narrow_reference", dtype=dtype)
+    for gate in (gate for gate in check.gate.each if gate.overridden):
+        yield note("tolerance_overridden", metric=gate.metric, limits=gate.overridden)
+    if not check.is_synthetic and found.coverage and found.coverage.ruled_out:
         yield note("branches_ruled_out", count=found.coverage.never_ran)
-    if isinstance(check.stepping(model), Decoding):
+    if isinstance(evaluator.stepping(), Decoding):
         if not found.steps and not check.generates:
             yield note("cache_not_stepped")
     elif check.carry is ONCE and (pairs := {output.name: into.name for output, into in state_pairs(model)}):
-        yield note("state_not_stepped", carry=FrozenDict(pairs), steps=CHECKS["steps"].default)
+        yield note("state_not_stepped", carry=FrozenDict(pairs), steps=DEFAULT_STEPS)
+
+
+def _stored_in(reference: Model) -> str | None:
+    """The reference is widened, so only the file that it was read from still tells its weights' type."""
+    for graph in (scope.source for scope in reference.graph.scopes() if scope.source):
+        constants = (each.t for node in graph.node if node.op_type == "Constant" for each in node.attribute)
+        for tensor in (*graph.initializer, *constants):
+            if tensor.data_type in _NARROW and tensor.dims:
+                return _NARROW[tensor.data_type]
+    return None

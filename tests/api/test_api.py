@@ -13,9 +13,9 @@ import pytest
 from helpers import between_matmuls, cli, mlp, parse, precisions, randn, saved
 
 import bf16conv
-from bf16conv.config.options import CHOICES
-from bf16conv.config.settings import resolve_options
-from bf16conv.conversion.pipeline import build
+from bf16conv.config.options import resolve_options
+from bf16conv.config.request import CHOICES, Request
+from bf16conv.conversion.build import build
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.write import to_proto
 
@@ -33,14 +33,12 @@ CALLS = {
 @pytest.mark.parametrize(
     ("call", "name", "given"),
     [
-        ("convert", "keep_fp32", None),
-        ("convert", "force_bf16", ["first", 3]),
-        ("convert", "bf16_io", "false"),
+        ("convert", "force_narrow", ["first", 3]),
+        ("convert", "narrow_all_io", "false"),
         ("convert", "expand_rnn", "no"),
         ("convert", "preset", 3),
         ("convert", "preset", "fast"),
         ("convert", "target", ["tensorrt"]),
-        ("convert", "rules", None),
         ("convert", "rules", lambda node: True),
         ("tune", "tolerance", {}),
         ("tune", "max_seconds", "60"),
@@ -48,7 +46,6 @@ CALLS = {
         ("diff", "tolerance", "1%"),
         ("diff", "tolerance", True),
         ("diff", "tolerance", float("nan")),
-        ("diff", "metric", None),
         ("diff", "layers", "no"),
         ("diff", "data", 3),
         ("diff", "shapes", {"x": "4x32"}),
@@ -69,7 +66,7 @@ def test_a_wrong_argument_is_named(call, name, given):
 
 
 def test_arguments_that_always_worked_still_do():
-    result = bf16conv.convert(mlp(), keep_fp32=iter(["first"]), bf16_io=0, expand_rnn=np.False_, rules=iter([]))
+    result = bf16conv.convert(mlp(), keep_fp32=iter(["first"]), narrow_all_io=0, expand_rnn=np.False_, rules=iter([]))
     assert precisions(result)["first"] == "float32"
     assert bf16conv.diff(mlp(), result, shapes={"x": np.array([2, 32])}, tolerance={}, layers=None).passed
 
@@ -85,7 +82,7 @@ def test_a_report_cannot_be_changed():
     for listed in (report.outputs, report.layers, report.culprits, report.to_dict()["conversion"]["runtimes"]):
         listed.clear()
     report.findings.append("more")
-    for table in (report.outputs[0].histogram, report.layers[0].fp32):
+    for table in (report.outputs[0].histogram, report.layers[0].original):
         with pytest.raises(TypeError, match="cannot be changed"):
             table.clear()
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -115,7 +112,7 @@ def test_prepare_leaves_its_argument_alone():
     proto = between_matmuls("s = Softmax <axis = 0> (a)  b = com.microsoft.QuickGelu (s)", 11)
     proto.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 5
     before = to_proto(model := load(proto))
-    prepared = build(model, resolve_options({"target": "tensorrt"}))
+    prepared = build(model, resolve_options(Request.of(target="tensorrt")))
     assert (prepared.analysis.model.opset, [each.code for each in prepared.said]) == (
         17,
         ["expanded", "shape_corrected"],

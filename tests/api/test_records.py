@@ -12,7 +12,7 @@ def test_explain_and_bench_write_json(tmp_path):
     source, report = saved(mlp(), tmp_path / "m.onnx"), tmp_path / "r.json"
     cli("explain", source, "--keep-fp32", "first", "--precision", "bfloat16", "--json", report)
     found = json.loads(report.read_text())
-    assert (found["format_version"], [(n["id"], n["op"]) for n in found["nodes"]]) == (1, [("second", "MatMul")])
+    assert (found["format_version"], [(n["id"], n["op"]) for n in found["nodes"]]) == (2, [("second", "MatMul")])
     cli("bench", source, source, "--runtime", "ort-cpu", "--rounds", 3, "--json", report)
     first, second = json.loads(report.read_text())["timings"]
     assert (first["name"], first["speed_up"], second["name"]) == ("float32", 1, "converted")

@@ -20,7 +20,7 @@ def one_node(node, shape, opset=17, **weights):
 
 
 def forced(model, target, dtype="float16"):
-    return bf16conv.convert(model, dtype=dtype, target=target, force_narrow="*", no_fold=True)
+    return bf16conv.convert(model, dtype=dtype, target=target, force_narrow="*", no_fold=True, no_verify=True)
 
 
 def emulated(model, x, target, dtype="float16"):

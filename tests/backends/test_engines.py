@@ -118,7 +118,7 @@ def test_nothing_is_searched_on_a_runtime_that_is_wrong_in_float32(monkeypatch):
 @pytest.mark.loads
 def test_a_load_check_that_timed_out_says_so(tmp_path, monkeypatch):
     monkeypatch.setitem(REAL_RUNTIMES, "ort-cpu", Faulty("hangs at loading"))
-    monkeypatch.setattr("bf16conv.commands.load_check._PATIENCE", 1)
+    monkeypatch.setattr("bf16conv.pipeline.load_check._PATIENCE", 1)
     text = cli("convert", saved(mlp(), tmp_path / "m.onnx"), "--target", "ort-cpu").stdout
     assert "Not known for: ort-cpu (the load check timed out after 1 seconds)" in text
     assert "Should load" not in text

@@ -67,36 +67,34 @@ def test_a_node_that_the_opset_would_move_off_the_gpu_is_weighed():
     weighed = convert(model, target="ort-cuda")
     assert weighed.plan.opset == 17
     assert "1 MaxPool node would move to ort-cpu" in weighed.notes[0]
-    forced = convert(model, target="ort-cuda", force_bf16="Conv")
+    forced = convert(model, target="ort-cuda", force_narrow="Conv")
     assert forced.plan.opset == 22
     assert "1 MaxPool node run on ort-cpu" in forced.notes[0]
 
 
 def test_the_opset_never_leaves_a_node_without_a_kernel():
     model = convnet("s = Flatten (c)  b = Multinomial (s)  y = Relu (c)")
-    result = convert(model, target="ort-cuda", force_bf16="Conv")
+    result = convert(model, target="ort-cuda", force_narrow="Conv")
     assert result.plan.opset == 17
     assert "ort-cuda has no" in result.notes[0]
 
 
 def test_the_summary_says_where_the_file_loads(tmp_path):
-    lines = cli(
-        "convert", saved(convnet("y = HardSwish (c)"), tmp_path / "m.onnx"), "--no-verify", "-v"
-    ).stdout.splitlines()
-    assert "Should load on: ort-cuda, openvino" in lines
-    assert "Not on tensorrt, which has no bfloat16 HardSwish; use --target tensorrt" in lines
+    text = cli("convert", saved(convnet("y = HardSwish (c)"), tmp_path / "m.onnx"), "--no-verify", "-v").stdout
+    assert "Should load on: ort-cuda (needs compute capability 8.0" in text
+    assert "tensorrt (has no bfloat16 HardSwish; use --target tensorrt)" in text
 
 
 def test_no_target_is_advised_for_an_op_that_the_runtime_lacks_altogether(tmp_path):
     lines = cli("convert", saved(convnet("d = Det (c) y = Relu (c)"), tmp_path / "m.onnx"), "--no-verify", "-v").stdout
-    assert "openvino, which has no Det\n" in lines
+    assert "openvino (has no Det)" in lines
 
 
 @pytest.mark.parametrize(("opset", "advice"), [(24, "; use --target tensorrt"), (25, "")])
 def test_a_target_is_advised_for_an_opset_only_if_we_raised_it(opset, advice, tmp_path):
     model = between_matmuls('[it] b = Einsum <equation = "ij,ij,j->ij"> (a, a, g)', opset, g=randn(32))
-    done = cli("convert", saved(model, tmp_path / "m.onnx"), "--no-verify", "--force-bf16", "it", "-v")
-    assert f"Not on tensorrt, which has no opset 28{advice}" in done.stdout.splitlines()
+    done = cli("convert", saved(model, tmp_path / "m.onnx"), "--no-verify", "--force-narrow", "it", "-v")
+    assert f"tensorrt (has no opset 28{advice})" in done.stdout
 
 
 def test_a_target_of_the_users_own(tmp_path):
@@ -114,10 +112,10 @@ def test_the_script_regenerates_a_usable_table(tmp_path):
     assert convert(mlp(), target=tmp_path / "ort-cpu.json").model == convert(mlp(), target="ort-cpu").model
 
 
-@pytest.mark.parametrize("bf16_io", [False, True])
-def test_openvino_confirms_the_emulated_error(bf16_io):
+@pytest.mark.parametrize("narrow_all_io", [False, True])
+def test_openvino_confirms_the_emulated_error(narrow_all_io):
     model = convnet("n = BatchNormalization (c, g, g, g, g)  y = Relu (n)")
-    result = convert(model, target="openvino", bf16_io=bf16_io)
+    result = convert(model, target="openvino", narrow_all_io=narrow_all_io)
     emulated, real = (bf16conv.diff(model, result, data=FEED, engine=engine) for engine in ("numpy", "openvino"))
     # OpenVINO may skip the rounding of a result that is widened at once, so its error can be the smaller.
     assert 0.5 < real.outputs[0].rel_l2 / emulated.outputs[0].rel_l2 < 2
@@ -130,7 +128,7 @@ def test_openvino_takes_and_gives_bfloat16_bit_for_bit():
     x = np.float32(rng.integers(-2, 3, (4, 32)) * 2.0 ** np.array([[-40], [0], [3], [40]]))
     w = np.float32(rng.integers(-2, 3, (32, 32)))
     model = parse("(float[4, 32] x) => (float[4, 32] y) { y = MatMul (x, w) }", w=w)
-    y = bf16conv.run(convert(model, target="openvino", bf16_io=True), {"x": x}, engine="openvino")["y"]
+    y = bf16conv.run(convert(model, target="openvino", narrow_all_io=True), {"x": x}, engine="openvino")["y"]
     assert y.dtype == ml_dtypes.bfloat16
     np.testing.assert_array_equal(y.astype(np.float32), x @ w)
 
@@ -159,7 +157,7 @@ def test_a_native_run_says_that_it_does_not_share_random_numbers(scale, blamed):
 @pytest.mark.parametrize("runtime", ["openvino", "ort-cpu"])
 def test_bench_prints_a_ratio_and_its_spread(runtime, tmp_path):
     path = saved(mlp(), tmp_path / "m.onnx")
-    cli("convert", path, "--target", runtime, "--bf16-io", "--no-verify")
+    cli("convert", path, "--target", runtime, "--narrow-all-io", "--no-verify")
     done = cli("bench", path, tmp_path / "m.bf16.onnx", "--runtime", runtime, "--rounds", 3)
     _, _, ratio, low, _, high = done.stdout.splitlines()[2].split()
     assert 0 < float(low) <= float(ratio.removesuffix("x")) <= float(high)

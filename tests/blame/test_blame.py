@@ -110,7 +110,9 @@ def test_layers_reach_into_bodies_and_hold_each_runs_spread():
     assert layers["inner"].precision == "bfloat16"
     assert 0 < layers["inner"].rel_l2 < 0.01
     y = plain_run(model, DATA)["y"]
-    assert layers["y"].fp32 == pytest.approx({"mean": y.mean(), "std": y.std(), "min": y.min(), "max": y.max()}, 1e-5)
+    assert layers["y"].original == pytest.approx(
+        {"mean": y.mean(), "std": y.std(), "min": y.min(), "max": y.max()}, 1e-5
+    )
 
 
 def test_memory_does_not_grow_with_the_batches():
@@ -138,4 +140,4 @@ def test_a_large_layers_figures_are_those_of_float64(poison):
     assert layer.rel_l2 == pytest.approx(np.linalg.norm(errors) / np.linalg.norm(kept), rel=1e-4)
     assert layer.max_abs == pytest.approx(np.abs(errors).max())
     expected = {"mean": kept.mean(), "std": kept.std(), "min": kept.min(), "max": kept.max()}
-    assert dict(layer.fp32) == pytest.approx(expected, rel=1e-4)
+    assert dict(layer.original) == pytest.approx(expected, rel=1e-4)

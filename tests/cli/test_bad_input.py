@@ -168,7 +168,7 @@ SEEDS = [
 @pytest.mark.parametrize("seed", range(len(SEEDS)))
 def test_mutated_bytes_give_success_or_our_own_error(seed, tmp_path, monkeypatch):
     monkeypatch.setattr("bf16conv.backends.emulator.control.MAX_ITERATIONS", 20)
-    monkeypatch.setattr("bf16conv.data.synthetic.MAX_ELEMENTS", 10_000)
+    monkeypatch.setattr("bf16conv.synthetic.values.MAX_ELEMENTS", 10_000)
     rng, path, outcomes = random.Random(seed), tmp_path / "m.onnx", set()
     for _ in range(1500):
         content = bytearray(SEEDS[seed].SerializeToString())

@@ -37,7 +37,7 @@ def test_convert_writes_verifies_and_sums_up(path, tmp_path):
         assert line in done.stdout
     assert "2 nodes: handles an angle" in cli("convert", path, "-v").stdout
     report = json.loads((tmp_path / "r.json").read_text())
-    assert (report["format_version"], report["conversion"]["casts_added"]) == (1, 2)
+    assert (report["format_version"], report["conversion"]["casts_added"]) == (2, 2)
     again = bf16conv.diff(path, tmp_path / "m.bf16.onnx").outputs[0]
     assert (report["outputs"][0]["name"], report["outputs"][0]["rel_l2"]) == ("y", again.rel_l2)
 

@@ -14,7 +14,7 @@ from helpers import between_matmuls, cli, mlp, parse, randn, saved, weight
 
 from bf16conv.report.quoting import command_line
 
-FAILING = ("--force-bf16", "*", "--tolerance", "0.02")
+FAILING = ("--force-narrow", "*", "--tolerance", "0.02")
 
 
 @pytest.fixture(autouse=True)
@@ -101,15 +101,15 @@ def test_its_promise_counts_a_16_bit_interface_that_stays():
     text = "(float[4, 32] x) => (float[4, 32] y) { [it] big = Add (x, level)  [back] y = Sub (big, again) }"
     saved(parse(text, level=100 + randn(32), again=100 + randn(32)), "m.onnx")
     done = cli("convert", "m.onnx", "--narrow-all-io", "--data", "x.npz", *FAILING, "--layers", "--target", "openvino")
-    promised = float(re.search(r"should leave about ([\d.]+)%", done.stdout)[1]) / 100
+    promised = float(re.search(r"passes with an error of ([\d.]+)%", done.stdout)[1]) / 100
     assert cli(*(words := offered(done)), "--json", "r.json").exit_code == 0
     assert "--narrow-all-io" in words
-    assert json.loads(Path("r.json").read_text())["outputs"][0]["rel_l2"] == pytest.approx(promised, rel=0.3)
+    assert json.loads(Path("r.json").read_text())["outputs"][0]["rel_l2"] == pytest.approx(promised, rel=0.01)
 
 
 def test_it_never_puts_its_own_tolerance_in_place_of_the_users():
     folder_of(Path("export"), {"a.onnx": fragile(), "b.onnx": decoder()})
-    command = ["convert", "export", "--force-bf16", "*", "--generate", 3, "--metric", "kl", "--tolerance"]
+    command = ["convert", "export", "--force-narrow", "*", "--generate", 3, "--metric", "kl", "--tolerance"]
     assert shlex.join(offered(cli(*command, "1e-09"))).count("--tolerance") == 1
     assert "bf16conv convert" not in cli(*command, "0.001", "--html", "r.html").stdout
     assert "a.onnx alone, with --tune" in Path("r.html").read_text()

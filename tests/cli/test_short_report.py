@@ -65,8 +65,8 @@ def test_a_narrow_miss_shows_the_digits_that_miss():
     assert "is 1.0004%, which misses the tolerance of 1%" in compared([[1.0]], [[1.010004]], tolerance=0.01).findings[0]
 
 
-@pytest.mark.parametrize(("force", "io"), [("--force-narrow", "--narrow-all-io"), ("--force-bf16", "--bf16-io")])
-def test_a_flag_is_named_as_it_was_typed(force, io):
+def test_a_message_names_the_flag_that_it_is_about():
+    force, io = "--force-narrow", "--narrow-all-io"
     model = parse("(float[4, 32] x) => (float[4, 32] y) { [it] a = MatMul (x, w)  y = Cos (a) }", w=weight(32, 32))
     texts = [printed(model, force, "it"), cli("explain", "m.onnx", force, "it").stdout]
     texts += [cli("convert", "m.onnx", force, "absent").stderr, printed(model, io)]

@@ -1,45 +1,42 @@
 """An option that is declared once reaches each command and function that it belongs to, and no other."""
 
 import inspect
+import shlex
 
 import pytest
 
 import bf16conv
 from bf16conv.cli import main
-from bf16conv.config.options import CHECKS, CHOICES, INPUTS, OPTIONS, flag_of
+from bf16conv.config.request import CHOICES, OPTIONS, Request, flag_of
 
-FUNCTIONS = ("convert", "diff", "tune", "run", "Session")
-# The commands, then the functions. The command `convert` also does the work of `diff` and `tune`.
-HOMES = {
-    **{name: ("convert explain", "convert tune") for own, spec in CHOICES.items() for name in (own, spec.alias or own)},
-    **dict.fromkeys(INPUTS, ("convert diff bench", "diff tune")),
-    **dict.fromkeys((*CHECKS, "layers"), ("convert diff", "diff tune")),
-    **dict.fromkeys(("atol", "rtol"), ("convert diff", "diff")),
-    "preset": ("convert explain rules", "convert tune"),
-    "target": ("convert diff explain", "convert diff tune"),
-    "data": ("convert diff bench", "convert diff tune"),
-    "engine": ("convert diff", "convert diff tune run Session"),
-    "rules": ("convert diff explain rules", "convert diff tune run Session"),
-    "max_seconds": ("convert", "tune"),
-    "no_mend": ("convert", "convert"),
-    "recorded": ("diff", "diff"),
-    "save_inputs": ("convert diff", ""),
-}
+FILES = {"output", "beside", "save_rules", "save_inputs", "json", "html"}  # in Python, methods write those
 
 
 def keywords(function):
-    parameters = inspect.signature(getattr(bf16conv, function)).parameters.values()
-    return {parameter.name for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+    return {name for name, each in inspect.signature(function).parameters.items() if each.kind is each.KEYWORD_ONLY}
 
 
-@pytest.mark.parametrize("name", [name for name, spec in OPTIONS.items() if spec.help])
-def test_an_option_with_a_flag_is_offered_where_it_belongs(name):
-    commands, functions = (set(homes.split()) for homes in HOMES[name])
-    flag = flag_of(name)
-    assert {title for title, each in main.commands.items() if any(flag in p.opts for p in each.params)} == commands
-    assert {function for function in FUNCTIONS if name in keywords(function)} == functions
+def flags(command):
+    return {name for name in OPTIONS if any(flag_of(name) in each.opts for each in main.commands[command].params)}
 
 
-@pytest.mark.parametrize("function", FUNCTIONS)
-def test_every_keyword_is_declared_so_that_its_value_is_checked(function):
-    assert keywords(function) <= OPTIONS.keys()
+def test_pythons_functions_take_their_commands_options():
+    assert flags("convert") == OPTIONS.keys() - {"recorded", "kernels"}
+    assert keywords(bf16conv.convert) == keywords(bf16conv.tune) == flags("convert") - FILES | {"kernels"}
+    assert keywords(bf16conv.convert_folder) == keywords(bf16conv.convert) | {"beside"}
+    assert keywords(bf16conv.diff) == flags("diff") - FILES | {"kernels"}
+    assert flags("explain") == {*CHOICES, "rules", "json"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-o a.onnx --dtype float16 --keep-fp32 a --keep-fp32 b --data x --data y --tolerance 0.9% --tune --single-file",
+        "--shape x=1x3 --metric cosine --tolerance 99% --metric rel_l2 --tolerance a=1% --metric rel_l2 --tolerance 2%",
+        "--metric max_abs --tolerance 0.5 --metric f.py:g --carry a=b --steps 3 --atol 0.0 --external-data",
+    ],
+)
+def test_a_request_is_printed_as_the_flags_that_made_it(line):
+    given = main.commands["convert"].make_context("convert", ["m.onnx", *shlex.split(line)]).params
+    del given["model"]
+    assert shlex.join(word for flag in Request.of(**given).flags() for word in flag) == line

@@ -98,11 +98,11 @@ def test_matchers(rule, kept):
 def test_what_wins_over_what():
     model, rule = between_matmuls("b = Floor (a)"), Rule(op="Floor", class_="bf16")
     assert precisions(convert(model, rules=rule))["b"] == "float32"
-    forced = convert(model, force_bf16="Floor")
+    forced = convert(model, force_narrow="Floor")
     assert precisions(forced)["b"] == "bfloat16"
     assert "overrides a hazard" in forced.notes[0]
-    assert precisions(convert(model, force_bf16="Floor", keep_fp32="b"))["b"] == "float32"
-    assert precisions(convert(model, force_bf16="*", target="ort-cpu"))["b"] == "float32"
+    assert precisions(convert(model, force_narrow="Floor", keep_fp32="b"))["b"] == "float32"
+    assert precisions(convert(model, force_narrow="*", target="ort-cpu"))["b"] == "float32"
 
 
 def test_a_glob_that_matches_nothing_suggests_near_names():
@@ -130,7 +130,7 @@ def test_a_faulty_rule_file_is_named(tmp_path, text, message):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "'version' is missing"), ("version = 2", "format version 2"), ('version = "1"', "no quotes")],
+    [("", "'version' is missing"), ("version = 3", "format version 3"), ('version = "1"', "no quotes")],
 )
 def test_a_rule_file_carries_a_version(tmp_path, text, message):
     (path := tmp_path / "rules.toml").write_text(text)

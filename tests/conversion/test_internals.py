@@ -32,7 +32,7 @@ def mistypes_a_value(model, types):
     ("fault", "message"), [(forgets_the_casts, "breaks a schema"), (mistypes_a_value, "meant to be")]
 )
 def test_a_faulty_rewrite_is_never_handed_over(fault, message, monkeypatch):
-    monkeypatch.setattr("bf16conv.conversion.pipeline.rewrite", fault)
+    monkeypatch.setattr("bf16conv.conversion.build.rewrite", fault)
     with pytest.raises(AssertionError, match=message):
         bf16conv.convert(mlp())
 
@@ -116,7 +116,7 @@ def test_the_share_is_weighed_by_multiply_adds():
     text = "(float[4, 32] x) => (float[4, 8] y) { a = MatMul (x, w) y = MatMul (a, v) }"
     model = parse(text, w=weight(32, 24), v=weight(24, 8))
     conversion = bf16conv.diff(model, convert(model, keep_fp32="y")).to_dict()["conversion"]
-    assert conversion["bf16_share"] == conversion["bf16_weight_share"] == 0.8
+    assert conversion["narrow_share"] == conversion["narrow_weight_share"] == 0.8
 
 
 # What the raiser does beyond its table of attributes that became inputs, by op and the opset of the change.

@@ -58,7 +58,7 @@ options = st.fixed_dictionaries(
         "rules": st.lists(rules, max_size=4),
         "preset": st.sampled_from(["balanced", "all", "weights"]),
         "target": st.sampled_from(["onnx", "onnx", "ort-cpu", "ort-cuda", "tensorrt", "openvino"]),
-        "bf16_io": st.booleans(),
+        "narrow_all_io": st.booleans(),
     }
 )
 seeded = settings(max_examples=300, derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck)

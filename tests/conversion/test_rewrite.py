@@ -102,7 +102,7 @@ def test_metadata_and_doc_strings_survive():
 
 
 def test_bf16_io_needs_no_cast():
-    result = convert(mlp(), bf16_io=True)
+    result = convert(mlp(), narrow_all_io=True)
     assert "Cast" not in ops(result.model)
     assert bf16conv.run(result, X)["y"].dtype == ml_dtypes.bfloat16
 
@@ -138,7 +138,7 @@ def test_edits_to_the_returned_proto_are_saved(tmp_path):
 
 def test_an_op_whose_output_type_is_free_is_not_taken_for_a_norm():
     model = parse("(float[4] x) => (float[4] y) { y = RandomNormalLike (x) }", 22)
-    assert precisions(convert(model, force_bf16="*"))["y"] == "float32"
+    assert precisions(convert(model, force_narrow="*"))["y"] == "float32"
 
 
 def test_onnx_runtime_loads_a_branch_that_reads_an_input_in_both_types_without_a_warning(capfd):

@@ -122,7 +122,7 @@ def test_the_way_out_of_a_sliver_ends_where_rounded_values_join():
 
 
 def test_a_sliver_keeps_its_interface_when_others_are_narrowed():
-    assert "stay float32: p, y" in convert(graph(*SLIVERS["a stored camera"]), bf16_io=True).notes[0]
+    assert "stay float32: p, y" in convert(graph(*SLIVERS["a stored camera"]), narrow_all_io=True).notes[0]
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def graph(inputs, outputs, body, **more):
 def assert_sound(model, feed, reason, **options):
     """Careless, it raises a finding. By default, it passes and names the hazard."""
     data = feed | {"z": randn(4, 32)}
-    careless = bf16conv.convert(model, force_bf16="*", no_fold=True)
+    careless = bf16conv.convert(model, force_narrow="*", no_fold=True)
     assert bf16conv.diff(model, careless, data=data, **options).verdict != "pass"
     for preset in ("balanced", "all"):
         result = convert(model, preset=preset)
@@ -65,7 +65,7 @@ def test_a_tail_that_is_real_work_or_ends_narrow_stays_narrow():
     chain = " ".join(f"h{i + 1} = {'Tanh (h{})' if i % 2 else 'Mul (h{}, two)'}".format(i) for i in range(20))
     long = parse(f"(float[4, 32] x) => (float[4, 32] h20) {{ h0 = MatMul (x, w)  {chain} }}", **CONSTANTS)
     assert [node for node, precision in precisions(convert(long)).items() if precision == "float32"] == ["h20"]
-    assert "Cast" not in ops(convert(subtle.reranker()[0], bf16_io=True).model)
+    assert "Cast" not in ops(convert(subtle.reranker()[0], narrow_all_io=True).model)
 
 
 LEVELS = {
@@ -84,7 +84,7 @@ def test_a_level_that_is_taken_off_and_put_back(name):
     model = graph("float[8, 32] x", "float[8, 32] y", LEVELS[name], mean=np.full((32, 1), 1 / 32, "f"))
     result = assert_sound(model, {"x": 5000 + randn(8, 32).cumsum(1)}, "")
     assert precisions(result).get("h", "bfloat16") == "bfloat16"
-    assert "stay float32: x, y" in convert(model, bf16_io=True).notes[0]
+    assert "stay float32: x, y" in convert(model, narrow_all_io=True).notes[0]
 
 
 def test_a_level_in_a_model_with_one_input():
@@ -115,7 +115,7 @@ def test_a_cache_that_is_only_appended_to_is_no_hazard():
     body = """k = MatMul (x, w)  present = Concat <axis = 0> (past, k)  t = Transpose (present)  y = MatMul (x, t)"""
     model = graph("float[1, 32] x, float[N, 32] past", "float[1, M] y, float[M, 32] present", body)
     assert set(precisions(convert(model)).values()) == {"bfloat16"}
-    assert "Cast" not in ops(convert(model, bf16_io=True).model)
+    assert "Cast" not in ops(convert(model, narrow_all_io=True).model)
 
 
 BOX = np.full((1, 1, 5, 5), 1 / 25, "f")

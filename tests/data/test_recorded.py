@@ -52,7 +52,7 @@ def test_batches_are_matched_by_name_and_not_by_order(trip):
     [
         (None, ["holds no 0001.npz"]),
         ({"z": randn(8, 32)}, ["0001.npz", "the output 'y' is missing"]),
-        ({"y": randn(4, 32)}, ["0001.npz", "'y' is [4, 32]", "[8, 32]"]),
+        ({"y": randn(4, 32)}, ["0001.npz", "'y'", "[8, 32] became [4, 32]"]),
     ],
 )
 def test_a_gap_in_the_recording_is_named(arrays, words, trip):

@@ -5,8 +5,10 @@ import pytest
 from helpers import parse, weight
 
 import bf16conv
+from bf16conv.config.request import Request
 from bf16conv.ir.io.load import load
-from bf16conv.verify.request import check_from
+from bf16conv.verify.check import Check
+from bf16conv.verify.evaluator import Evaluator
 
 F = np.float32
 MEAN, SPREAD = F([2015, 37.7, -122.3, 9000]), F([5, 0.1, 0.1, 2000])
@@ -20,8 +22,7 @@ def model(body, inputs="float[512, 4] x", **more):
 
 
 def synthetic(proto):
-    check = check_from({})
-    return next(iter(check.inputs.batches(check.reference(load(proto, ()))))).feed
+    return next(iter(Evaluator(load(proto), Check.of(Request())).batches)).feed
 
 
 def assert_typical(rows, mean=MEAN, spread=SPREAD):

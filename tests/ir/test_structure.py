@@ -186,7 +186,7 @@ OLD_OPS = [
 def test_raising_the_opset_changes_no_result(opset, body):
     text = f"(float[1, 4, 5, 6] x) => (float[?, ?, ?, ?] y, float[1, 4, 5, 6] c) {{ c = Conv (x, w) {body} }}"
     model, feed = parse(text, opset, w=randn(4, 4, 1, 1)), {"x": randn(1, 4, 5, 6)}
-    result = convert(model, preset="weights", force_bf16="Conv")
+    result = convert(model, preset="weights", force_narrow="Conv")
     assert result.plan.opset == 22
     assert_close(model, result, feed, 0.01)
     for source, engine in ((result, "onnxruntime"), (model, "numpy")):

@@ -121,7 +121,7 @@ def test_the_id_of_a_folded_node_still_works(tmp_path):
     for options in ({"keep_fp32": "norm"}, {"rules": bf16conv.Rule(op="BatchNormalization", class_="fp32")}):
         result = convert(BLOCK, **options)
         assert (precisions(result)["conv"], precisions(result)["norm"], result.notes) == ("bfloat16", "float32", ())
-    assert convert(BLOCK, force_bf16=["norm", "BatchNormalization"]).model == convert(BLOCK).model
+    assert convert(BLOCK, force_narrow=["norm", "BatchNormalization"]).model == convert(BLOCK).model
     assert "BatchNormalization" not in ops(convert(BLOCK, keep_fp32="conv").model)
 
 

@@ -15,7 +15,7 @@ def test_an_overridden_hazard_makes_the_verdict_warn_and_names_its_node(tmp_path
         return json.loads((tmp_path / "r.json").read_text())
 
     assert report()["verdict"] == "pass"
-    forced = report("--force-bf16", "Floor")
+    forced = report("--force-narrow", "Floor")
     (found,) = (each for each in forced["diagnostics"] if each["severity"] != "note")
     assert (forced["verdict"], forced["findings"]) == ("warn", [found["text"]])
     assert (found["code"], found["severity"], found["node"]) == ("hazard_overridden", "warn", "floor")

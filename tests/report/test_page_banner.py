@@ -16,7 +16,7 @@ import bf16conv
 
 @pytest.mark.parametrize(
     ("flags", "mends_with"),
-    [(["--force-bf16", "*"], "--keep-fp32"), (["--force-bf16", "*", "--metric", "max_abs"], "--tune")],
+    [(["--force-narrow", "*"], "--keep-fp32"), (["--force-narrow", "*", "--metric", "max_abs"], "--keep-fp32")],
 )
 def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -43,7 +43,7 @@ def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, m
 
 def test_the_command_after_a_diff_leaves_the_other_tools_model_alone(tmp_path):
     original, other = saved(fragile(), tmp_path / "m.onnx"), saved(carelessly(fragile()), tmp_path / "other.onnx")
-    assert f"-o {tmp_path}/m.mended.onnx --tune --tolerance 2%" in cli("diff", original, other).stdout
+    assert f"-o {tmp_path}/m.mended.onnx --tolerance 2% --tune" in cli("diff", original, other).stdout
 
 
 def test_a_pass_has_conditions_and_says_where_it_does_not_load(show):
@@ -53,11 +53,11 @@ def test_a_pass_has_conditions_and_says_where_it_does_not_load(show):
     assert page.inner_text(".answer").startswith("You can ship it if your real inputs are like those checked")
     said = facts(page)
     assert said["Tolerance"] == "The relative error must be at most 0.9%."
-    assert f"{report.outputs[0].rel_l2 * 100:.3g}% off" in said["Error"]
+    assert f"{report.outputs[0].rel_l2 * 100:.3g}% (relative L2)" in said["Error"]
     assert "100.00% in float32" in said["Task"]
     assert "1 batch" in said["Evidence"]
-    assert "ONNX Runtime on a CPU: no bfloat16 MatMul. Convert with --target ort-cpu." in said["Does not load on"]
-    assert "TensorRT" in said["Loads on"] and "TensorRT" not in said["Does not load on"]
+    assert "ONNX Runtime on a CPU (has no bfloat16 MatMul; use --target ort-cpu)" in said["Not on"]
+    assert "TensorRT" in said["Should load on"] and "TensorRT" not in said["Not on"]
     assert "Next step" not in page.inner_text("header")
 
 
@@ -65,7 +65,7 @@ def test_synthetic_inputs_are_no_ground_to_ship(show):
     page = show(bf16conv.diff(mlp(), bf16conv.convert(mlp()).model))
     assert page.inner_text("h1") == "Passed"
     assert page.inner_text(".answer").startswith("Do not ship it yet: it was checked on synthetic inputs")
-    assert facts(page)["Loads on"].startswith("Not checked")
+    assert "Loads on" not in facts(page)
 
 
 def test_every_tolerance_is_given_with_what_was_reached(show):

@@ -90,9 +90,9 @@ def show_culprits(show):
             )
             for name, (effect, after) in zip("abcdef", figures, strict=False)
         )
-        content = report._content  # noqa: SLF001
+        content = report._data  # noqa: SLF001
         checked = replace(content.verification, comparison=replace(content.comparison, culprits=culprits))
-        return show(replace(report, _content=replace(content, verification=checked)))
+        return show(replace(report, _data=replace(content, verification=checked)))
 
     return opened
 

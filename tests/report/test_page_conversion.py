@@ -74,7 +74,7 @@ def test_the_ranges_say_how_near_float16_is_to_overflow_and_what_was_done(large,
     nearest = [row[0].split()[0] for row in cells(page, ".nearest")]
     assert "square" not in nearest and "shared" not in nearest
     held = (layer for layer in report.layers if layer.precision == "float16")
-    most = max(max(layer.fp32["max"], -layer.fp32["min"]) / layer.scaled_by for layer in held)
+    most = max(max(layer.original["max"], -layer.original["min"]) / layer.scaled_by for layer in held)
     said = re.search(r"left in float16 is (\d+), at large .* can grow (\S+) times", page.inner_text(".ranges .finding"))
     largest, room = map(float, said.groups())
     assert most <= largest < 1.3 * most  # a partial sum is a little larger than any result

@@ -19,9 +19,7 @@ def written(tmp_path_factory):
     bad.graph.output.append(onnx.helper.make_tensor_value_info("z", onnx.TensorProto.FLOAT, [4, 32]))
     for name, model in {"a_good": mlp(), "b_forced": drifting()[0], "c_bad": bad}.items():
         saved(model, folder / f"{name}.onnx")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bf16conv.commands.load_check._load", lambda *arguments: {})
-        report = bf16conv.convert_folder(folder, force_narrow="*", tolerance=0.03, layers=True)
+    report = bf16conv.convert_folder(folder, force_narrow="*", tolerance=0.03, layers=True)
     return folder, report
 
 
@@ -39,7 +37,7 @@ def test_the_banner_speaks_for_all_the_models(written, show):
     page = show(report)
     said, problems = facts(page), page.locator("header li").all_inner_texts()
     assert "synthetic" in said["Evidence"]
-    assert "ONNX Runtime on a CPU" in said["Does not load on"]
+    assert "ONNX Runtime on a CPU" in said["Not on"]
     assert said["Tolerance"] == "The relative error must be at most 3%."
     assert "b_forced.onnx: " in said["Notes"]
     findings = {model["name"]: model["findings"] for model in report.to_dict()["models"]}

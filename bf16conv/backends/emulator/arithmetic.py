@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from bf16conv.backends.emulator import products, reductions
 from bf16conv.backends.emulator.activations import STEPWISE, stepwise
-from bf16conv.backends.emulator.carrier import Kernel
+from bf16conv.backends.interface import Kernel
 from bf16conv.config.targets import Method, Target
 from bf16conv.ir.graph import FLOAT, Node
 from bf16conv.ir.ops import BILINEAR, MOVERS, PICKERS, SUMMING

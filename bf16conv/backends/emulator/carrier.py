@@ -1,6 +1,5 @@
 """While a model runs, a 16-bit tensor is held as the float32 array of the same values. Widening is exact."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,6 @@ from bf16conv.ir.graph import Value
 from bf16conv.ir.types import element_format, numpy_type, type_proto
 from bf16conv.ir.weights import Weight
 from bf16conv.numerics.formats import widen, widened_type
-
-Kernel = Callable[[list[Any]], list[Any]]  # in float32
 
 
 def carrier_type(value: Value, held: Any = None) -> onnx.TypeProto:

@@ -7,10 +7,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bf16conv.backends.emulator import ort_kernels
-from bf16conv.backends.emulator.carrier import Kernel
-from bf16conv.backends.emulator.fragment import alone, fragment, operands
+from bf16conv.backends.emulator.fragment import Fragment, alone, fragment, has_onnxruntime, operands
 from bf16conv.backends.emulator.kernels import KERNELS
+from bf16conv.backends.interface import Kernel
 from bf16conv.ir.graph import Node, Value, present
 from bf16conv.ir.ops import HEAVY, RANDOM, RECURRENT, SKIP_NORMS, TENSORFLOW
 from bf16conv.ir.signatures import standard_signature
@@ -36,8 +35,8 @@ class Engine:
     """Kernels are kept by what a node looks like, so every model that an engine runs shares them."""
 
     def __init__(self, name: str | None = None, user_kernels: UserKernels | None = None) -> None:
-        self.name = name or ("onnxruntime" if ort_kernels.installed() else "numpy")
-        if self.name == "onnxruntime" and not ort_kernels.installed():
+        self.name = name or ("onnxruntime" if has_onnxruntime() else "numpy")
+        if self.name == "onnxruntime" and not has_onnxruntime():
             raise Error("the onnxruntime engine is not installed; install bf16conv's extra `cpu` or `gpu`")
         self._user_kernels = dict(user_kernels or {})
         self._kernels: dict[object, Kernel] = {}
@@ -89,7 +88,7 @@ class Engine:
             threaded = node.kind in HEAVY - RECURRENT or node.op in {"Softmax", "Transpose"}
             for opset in _runtime_opsets(node):
                 try:
-                    return _evaluated(node, sample, opset, lambda model: ort_kernels.Fragment(model, threaded=threaded))
+                    return _evaluated(node, sample, opset, lambda model: Fragment(model, threaded=threaded))
                 except NoKernelError:
                     continue
         if node.kind in EXPANSIONS:

@@ -1,7 +1,9 @@
-"""Cuts some nodes out of a model as a small float32 model, for onnx.reference or ONNX Runtime."""
+"""Cuts some nodes out of a model as a small float32 model, and runs that in ONNX Runtime."""
 
+import importlib.util
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import onnx
@@ -9,10 +11,12 @@ from onnx import helper, numpy_helper
 
 from bf16conv.backends.emulator.arithmetic import Arithmetic
 from bf16conv.backends.emulator.carrier import carrier_type
+from bf16conv.backends.onnxruntime import import_onnxruntime
 from bf16conv.ir.attributes import widened_attributes
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.io.write import store_inline, write_node
 from bf16conv.numerics.formats import Array, widened_type
+from bf16conv.support.errors import NoKernelError, brief
 
 
 def fragment(
@@ -60,3 +64,38 @@ def alone(node: Node) -> Node:
 def operands(node: Node) -> list[Value | None]:
     """What a kernel is given: the inputs, then whatever the node's bodies read from outside."""
     return [*node.inputs, *node.reads()[sum(map(bool, node.inputs)) :]] if node.bodies else node.inputs
+
+
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+@cache
+def _share_one_arena() -> None:
+    # Otherwise each session keeps an arena of its own, and they add up.
+    ort = import_onnxruntime()
+    memory = ort.OrtMemoryInfo("Cpu", ort.OrtAllocatorType.ORT_ARENA_ALLOCATOR, 0, ort.OrtMemType.DEFAULT)
+    ort.create_and_register_allocator(memory, None)
+
+
+class Fragment:
+    def __init__(self, model: onnx.ModelProto, *, threaded: bool = True) -> None:
+        ort = import_onnxruntime()
+        _share_one_arena()
+        options = ort.SessionOptions()
+        # The optimiser would fuse across the Casts that do the rounding.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False
+        options.intra_op_num_threads = 0 if threaded else 1
+        options.add_session_config_entry("session.use_env_allocators", "1")
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        try:
+            self._session = ort.InferenceSession(
+                model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=False
+            )
+        except Exception as error:  # its exceptions share no base class
+            raise NoKernelError(brief(error)) from error
+
+    def run(self, names: None, feed: dict[str, Any]) -> list[Any]:
+        return list(self._session.run(names, feed))

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bf16conv.backends.emulator import spatial
-from bf16conv.backends.emulator.carrier import Kernel
+from bf16conv.backends.interface import Kernel
 from bf16conv.config.targets import Method
 from bf16conv.ir.graph import Node
 from bf16conv.ir.ops import Work, facts

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from bf16conv.backends.emulator import spatial
-from bf16conv.backends.emulator.carrier import Kernel
+from bf16conv.backends.interface import Kernel
 from bf16conv.config.targets import Method
+from bf16conv.ir.attributes import summed_axes
 from bf16conv.ir.graph import Node
-from bf16conv.ir.reductions import summed_axes
 from bf16conv.numerics.formats import Array, Format
 from bf16conv.numerics.sums import running_sum
 

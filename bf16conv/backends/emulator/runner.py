@@ -1,21 +1,19 @@
 """Runs a model: a flat loop over a dict of values."""
 
-from collections import Counter, deque
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections import deque
+from collections.abc import Generator, Iterator
+from dataclasses import replace
 from functools import cache, cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from bf16conv.backends.emulator import carrier, control, noise
+from bf16conv.backends.emulator import carrier, control, kernels
 from bf16conv.backends.emulator.arithmetic import Arithmetic
-from bf16conv.backends.emulator.carrier import Kernel
 from bf16conv.backends.emulator.engine import Engine, conform, run_kernel
-from bf16conv.backends.emulator.fragment import fragment, operands
-from bf16conv.backends.emulator.ort_kernels import Fragment
+from bf16conv.backends.emulator.fragment import Fragment, fragment, operands
 from bf16conv.backends.emulator.schedule import Segment, schedule
-from bf16conv.backends.interface import Feed, Session
+from bf16conv.backends.interface import Backend, Emulation, Event, Feed, Kernel, Machine, State
 from bf16conv.ir.graph import Graph, Model, Names, Node, Value, present
 from bf16conv.ir.inference import infer_types
 from bf16conv.ir.ops import RANDOM, RUNNING_BODIES
@@ -28,30 +26,8 @@ from bf16conv.support.errors import ExecutionError, brief
 RESIDENT_BYTES = 768 << 20
 _STREAMED_BYTES = 128 << 20
 
-Override = Callable[[Kernel, list[Any]], list[Any]]  # computes a node in place of its kernel
 
-
-class Event(NamedTuple):
-    node: Node
-    inputs: list[Any]
-    outputs: list[Any]
-
-
-@dataclass
-class State:
-    """One run in progress. A copy resumes from the same place."""
-
-    values: dict[Value, Any]
-    by_node: bool = False  # node by node, so that every tensor can be seen or changed
-    overrides: Mapping[Node, Override] = field(default_factory=dict)
-    position: int = 0
-    counts: Counter[Node] = field(default_factory=Counter)  # of iterations and random draws
-
-    def fork(self, overrides: Mapping[Node, Override]) -> "State":
-        return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides)
-
-
-class Runner(Session):
+class Runner(Emulation):
     def __init__(self, model: Model, engine: Engine, shared: dict[object, Any] | None = None) -> None:
         """The runners of one search's trials may have the weights that they build in common, in `shared`."""
         self.model, self.engine, self._shared = model, engine, shared
@@ -65,19 +41,13 @@ class Runner(Session):
         self._seeds = {node: i for i, node in enumerate(n for n in model.graph.walk() if n.kind in RANDOM)}
 
     def run(self, feed: Feed) -> dict[str, Any]:
-        return self.finish(self.start(feed))
+        return self.finish(self.start(feed, by_node=False))
 
-    def trace(self, feed: Feed, names: Collection[str]) -> dict[str, Any]:
-        events = self.events(self.start(feed, by_node=True))
-        made = (pair for event in events for pair in zip(event.node.outputs, event.outputs, strict=False))
-        return {value.name: held for value, held in made if value and value.name in names}
-
-    def start(self, feed: Feed, *, by_node: bool = False) -> State:
+    def start(self, feed: Feed, *, by_node: bool = True) -> State:
         given = (value for value in self.model.graph.inputs if value.name in feed or not value.overridable)
         return State({value: carrier.to_carrier(value, feed.get(value.name)) for value in given}, by_node)
 
     def events(self, state: State, stop: int | None = None) -> Iterator[Event]:
-        """Run the top-level segments up to `stop`."""
         try:
             for segment in self.segments(self.model.graph, state.by_node)[state.position : stop]:
                 yield from self._segment(segment, state)
@@ -85,11 +55,15 @@ class Runner(Session):
         except ExecutionError as error:
             raise type(error)(f"{self.model.label}: {error}") from error
 
-    def advance(self, state: State, stop: int | None = None) -> None:
-        deque(self.events(state, stop), maxlen=0)
+    def positions(self) -> dict[Node, int]:
+        return {
+            node: index
+            for index, segment in enumerate(self.segments(self.model.graph, by_node=True))
+            for node in Graph([], [], segment.nodes).walk()
+        }
 
     def finish(self, state: State) -> dict[str, Any]:
-        self.advance(state)
+        deque(self.events(state), maxlen=0)
         return {value.name: self.read(value, state) for value in self.model.graph.outputs}
 
     def segments(self, graph: Graph, by_node: bool) -> list[Segment]:
@@ -116,7 +90,7 @@ class Runner(Session):
 
     def kernel(self, node: Node) -> Kernel:
         if node not in self._kernels:
-            self._kernels[node] = self.engine.kernel(node, self._as_graph)
+            self._kernels[node] = partial(run_kernel, node, self.engine.kernel(node, self._as_graph))
         return self._kernels[node]
 
     def is_steady(self, node: Node) -> bool:
@@ -143,9 +117,7 @@ class Runner(Session):
 
     def _built(self, value: Value) -> Any:
         if (node := value.producer) and node in self._steady and node.inputs[0]:
-            return self.arithmetic(node).compute(
-                partial(run_kernel, node, self.kernel(node)), [self._built(node.inputs[0])]
-            )[0]
+            return self.arithmetic(node).compute(self.kernel(node), [self._built(node.inputs[0])])[0]
         try:
             return carrier.stored(value)
         except (ValueError, IndexError, MemoryError) as error:
@@ -191,7 +163,7 @@ class Runner(Session):
             outputs = yield from control.interpret(node, inputs, lambda g, x: self._call(g, x, state), state.counts)
         else:
             inputs = [self.read(value, state) for value in operands(node)]
-            kernel = partial(run_kernel, node, self._drawing(node, state) if node.kind in RANDOM else self.kernel(node))
+            kernel = partial(run_kernel, node, self._drawing(node, state)) if node.kind in RANDOM else self.kernel(node)
             if override := state.overrides.get(node):
                 outputs = override(kernel, inputs)
             elif node in self._steady and (made := node.outputs[0]) and inputs[0] is self._stored.get(node.inputs[0]):
@@ -211,7 +183,7 @@ class Runner(Session):
     def _drawing(self, node: Node, state: State) -> Kernel:
         state.counts[node] += 1
         seed = (self._seeds[node], state.counts[node])
-        return lambda inputs: conform(node, tuple(noise.draw(node, np.random.default_rng(seed), inputs)))
+        return lambda inputs: conform(node, tuple(kernels.draw(node, np.random.default_rng(seed), inputs)))
 
     def _as_graph(self, node: Node) -> Kernel:
         builder = Builder(node, EXPANSION_OPSET, Names(), Names())
@@ -231,3 +203,20 @@ class Runner(Session):
 def _drop(values: list[Value], state: State) -> None:
     for value in values:
         state.values.pop(value, None)
+
+
+class Emulator(Backend):
+    title, how = "The emulator", "emulated"
+
+    def __init__(self, engine: Engine, shared: dict[object, Any] | None = None) -> None:
+        """All the models that it opens share the engine's kernels."""
+        self.name, self.engine, self._shared = engine.name, engine, shared
+
+    def open(self, model: Model) -> Runner:
+        return Runner(model, self.engine, self._shared)
+
+    def machine(self) -> Machine:
+        return Machine(how="emulated")
+
+    def for_trials(self) -> "Emulator":
+        return Emulator(self.engine, {})

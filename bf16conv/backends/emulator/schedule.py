@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from bf16conv.backends.emulator.ort_kernels import Fragment
+from bf16conv.backends.emulator.fragment import Fragment
 from bf16conv.ir.graph import Graph, Node, Value, present
 
 _SEGMENT_NODES = 2000  # ONNX Runtime takes more than linear time to load longer graphs

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 
-from bf16conv.config.settings import Options
+from bf16conv.config.options import Options
 from bf16conv.conversion.plan.flow import Flow
 from bf16conv.conversion.plan.hazards import Context, Hazards, find_hazards
 from bf16conv.conversion.plan.idioms import find_idioms

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from bf16conv.config.options import Options
 from bf16conv.config.rules import Class
-from bf16conv.config.settings import Options
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.conversion.plan.flow import Vertex
 from bf16conv.conversion.plan.legality import Legality, Switch
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.plan.policy import Policy
-from bf16conv.conversion.plan.reason import Reason
 from bf16conv.ir.graph import FLOAT
 from bf16conv.ir.ops import HEAVY, INTEGER_HEAVY
 
@@ -64,7 +64,7 @@ def by_policy(analysis: Analysis, policy: Policy, vertex: Vertex) -> Classed:
     if node in policy.kept:
         return Classed("fp32", Reason("kept"), by_user=True)
     if node in policy.forced:
-        return Classed("bf16", Reason("forced", about=(policy.forcing_flag,)), by_user=True)
+        return Classed("bf16", Reason("forced"), by_user=True)
     if hazard := analysis.hazards.vertices.get(vertex):
         return Classed("fp32", hazard)
     if placed := policy.users_rule(node):

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
-from bf16conv.ir.casts import recast_input
 from bf16conv.ir.graph import Graph, Model, Node, Value, present
 from bf16conv.ir.ops import CONTROL_FLOW, SHAPE_READERS
+from bf16conv.ir.origins import recast_input
 from bf16conv.ir.ports import Port, Use, ports, used
 
 

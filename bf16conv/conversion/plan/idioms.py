@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 from bf16conv.config.rules import IDIOMS
 from bf16conv.conversion.plan.flow import Flow
-from bf16conv.ir.casts import made_by, source
-from bf16conv.ir.constants import scalar
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ops import PRODUCTS, SPARSE_SEGMENT
+from bf16conv.ir.origins import made_by, scalar, source
 
 _SINGLE_OPS = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bf16conv.config.targets import Target
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import FLOAT, Model, Node, Value
 from bf16conv.ir.ops import CASTS, TYPED_BY_ATTRIBUTE, facts
 from bf16conv.ir.signatures import Signature

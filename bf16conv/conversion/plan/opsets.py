@@ -5,19 +5,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from bf16conv.config.settings import Options
+from bf16conv.config.options import Options
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.conversion.plan.classes import Classed
 from bf16conv.conversion.plan.flow import Vertex
 from bf16conv.conversion.plan.legality import Legality, Switch, kernel_types
 from bf16conv.conversion.plan.planner import Planner
-from bf16conv.ir.cost import Estimate, cost
 from bf16conv.ir.graph import Model, Node, present
 from bf16conv.ir.ops import RESIZERS
 from bf16conv.ir.signatures import standard_signature
+from bf16conv.ir.work import Estimate, cost
 from bf16conv.passes.opset import NEWEST, flattens_a_softmax, name_at, obstacle
-from bf16conv.support.diagnostics import Diagnostic, note, warning
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict, note, warning
 
 # How far an op may raise the opset unless the user asks for it: an op that is converted only because its neighbours
 # are, and one of the class bf16. Runtimes implement all of opset 16. After 22 they lack kernels, or cannot load the
@@ -81,7 +80,7 @@ def choose_opset(analysis: Analysis, options: Options) -> OpsetChoice:
                     stay=stay,
                     ratio=ratio,
                     op=op,
-                    flag=options.flag("force_bf16"),
+                    flag="--force-narrow",
                     **figures,
                 )
             )

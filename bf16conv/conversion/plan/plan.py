@@ -1,15 +1,31 @@
-"""The frozen outcome of planning."""
+"""The frozen outcome of planning: each node's precision, and the reason for it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bf16conv.conversion.plan.reason import Reason
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ports import Use
 from bf16conv.numerics.filters import Filters
 from bf16conv.numerics.formats import Format
 from bf16conv.support.diagnostics import Diagnostic
+
+
+class Reason(NamedTuple):
+    """A code, with the op and the id of the node that asked for the precision: "angle", and the Cos that reads it."""
+
+    code: str
+    op: str = ""
+    node: str = ""
+    about: tuple[str, ...] = ()  # what else the words name: a type, a target, an opset
+
+    @classmethod
+    def at(cls, code: str, node: Node, *about: str) -> "Reason":
+        return cls(code, node.op, node.id, about)
+
+    def anywhere(self) -> "Reason":
+        """The same reason without its place, for grouping."""
+        return self._replace(node="")
 
 
 class Ruling(NamedTuple):

@@ -6,19 +6,17 @@ from functools import cached_property
 
 import numpy as np
 
-from bf16conv.config.settings import Options
+from bf16conv.config.options import Options
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.conversion.plan.classes import OpsetFor, classify
 from bf16conv.conversion.plan.flow import Vertex
 from bf16conv.conversion.plan.paint import Painting
-from bf16conv.conversion.plan.plan import PrecisionPlan, Ruling, TypeAssignment
+from bf16conv.conversion.plan.plan import PrecisionPlan, Reason, Ruling, TypeAssignment
 from bf16conv.conversion.plan.policy import Policy
-from bf16conv.conversion.plan.reason import Reason
 from bf16conv.ir.graph import FLOAT, Node, Value, present
 from bf16conv.ir.ports import Use
 from bf16conv.numerics.filters import Filters
-from bf16conv.support.diagnostics import Diagnostic, note, warning
-from bf16conv.support.frozen import FrozenDict
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict, note, warning
 
 _log = logging.getLogger(__name__)
 _LEFT_OVER = {"safe": "float32_inputs", "transparent": "moves_float32"}
@@ -79,7 +77,7 @@ class Planner:
 
     def _diagnostics(self) -> Iterator[Diagnostic]:
         graph, hazards = self.analysis.model.graph, self.analysis.hazards.vertices
-        flag = self.policy.forcing_flag
+        flag = "--force-narrow"
         if overridden := [v for v in self.classes if v in hazards and v in self.painting.narrow]:
             reasons = tuple(dict.fromkeys(hazards[vertex] for vertex in overridden))[:3]
             yield warning("hazard_overridden", overridden[0].node.id, count=len(overridden), reasons=reasons, flag=flag)
@@ -99,7 +97,7 @@ class Planner:
         if left := tuple(filter(self.options.narrows, wide)):
             yield note(
                 "io_stays_float32",
-                flag=self.options.flag("bf16_io") if self.options.choices.bf16_io else "--narrow-io",
+                flag="--narrow-all-io" if self.options.choices.narrow_all_io else "--narrow-io",
                 names=left,
             )
         if defaults := sum(

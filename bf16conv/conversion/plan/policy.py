@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from bf16conv.config.options import Options
 from bf16conv.config.rule_files import built_in, preset_rules
 from bf16conv.config.rules import PlacedRule
-from bf16conv.config.settings import Options
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.ir.graph import Node
 from bf16conv.support.diagnostics import Diagnostic, warning
@@ -20,10 +20,9 @@ class Policy:
         self._users = options.user.rules
         self._named = {placed: self._selection.named(placed.nodes.patterns) for placed in self._users}
         self._by_kind: dict[tuple[str, tuple[str, ...]], tuple[PlacedRule | None, bool]] = {}
-        self._selectors = (*options.choices.keep_fp32, *options.choices.force_bf16)
+        self._selectors = (*options.choices.keep_fp32, *options.choices.force_narrow)
         self.kept = self._selection.nodes(options.choices.keep_fp32)
-        self.forced = self._selection.nodes(options.choices.force_bf16)
-        self.forcing_flag = options.flag("force_bf16")
+        self.forced = self._selection.nodes(options.choices.force_narrow)
 
     def users_rule(self, node: Node) -> PlacedRule | None:
         for placed in reversed(self._users):

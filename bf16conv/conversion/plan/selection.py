@@ -1,18 +1,18 @@
 """Finds the nodes that a user names: by glob, by `id:` or by predicate."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 
-from bf16conv.config.options import Selector
+from bf16conv.config.request import Selector, flag_of
 from bf16conv.config.rules import Globs, NodeInfo
 from bf16conv.conversion.plan.idioms import Idioms
-from bf16conv.ir.casts import made_by, source
 from bf16conv.ir.graph import Model, Node, Value, present
+from bf16conv.ir.origins import made_by, source
 from bf16conv.ir.selectors import EXACT
 from bf16conv.ir.shapes import Shape, infer_shapes
 from bf16conv.support.diagnostics import Diagnostic, warning
-from bf16conv.support.errors import UnmatchedError, did_you_mean, nearest, printable
+from bf16conv.support.errors import Unmatched, did_you_mean, nearest, printable
 
 Index = dict[str, list[Node]]
 
@@ -35,17 +35,17 @@ class Selection:
         """What a rule's `node` matcher selects."""
         return {node for pattern in patterns for node in self._matching(pattern, self._by_id, self._by_origin_op)}
 
-    def check(self, flag: str, selectors: Iterable[Selector]) -> list[Diagnostic]:
-        """Refuses a pattern that matches nothing, and returns a warning for each id that selects more than its node."""
-        warnings = []
+    def unmatched(self, option: str, selectors: Iterable[Selector]) -> Iterator[Unmatched]:
         for pattern in (selector for selector in selectors if isinstance(selector, str)):
-            if not (found := self.nodes([pattern])) and not self.was_folded(pattern):
-                hint = did_you_mean(self.nearest(pattern))
-                text = f"{flag} {pattern!r} matches no node, op or idiom in {self._model.label}.{hint}"
-                raise UnmatchedError(flag.lstrip("-").replace("-", "_"), pattern, text)
-            if pattern in self._by_id and (others := len(found.difference(self._by_id[pattern]))):
-                warnings.append(warning("id_selects_more", pattern, flag=flag, others=others))
-        return warnings
+            if not self.nodes([pattern]) and not self.was_folded(pattern):
+                text = f"{flag_of(option)} {pattern!r} matches no node, op or idiom in {self._model.label}."
+                yield Unmatched(option, pattern, text + did_you_mean(self.nearest(pattern)))
+
+    def ambiguous(self, option: str, selectors: Iterable[Selector]) -> Iterator[Diagnostic]:
+        """Warns of each id that selects more than its node."""
+        for pattern in (selector for selector in selectors if isinstance(selector, str) and selector in self._by_id):
+            if others := len(self.nodes([pattern]).difference(self._by_id[pattern])):
+                yield warning("id_selects_more", pattern, flag=flag_of(option), others=others)
 
     def was_folded(self, pattern: str) -> bool:
         """Whether it names the op of a node that was folded away."""

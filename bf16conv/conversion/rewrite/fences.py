@@ -7,9 +7,9 @@ lay beyond them. A Reshape to the same shape costs nothing, and no fusion looks 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from bf16conv.ir.casts import recasts
 from bf16conv.ir.graph import Graph, Model, Names, Node, Value, inserted_node, present
 from bf16conv.ir.ops import CASTS, SHAPE_READERS
+from bf16conv.ir.origins import recasts
 from bf16conv.numerics.formats import Format
 
 Readers = defaultdict[Value, list[Node]]

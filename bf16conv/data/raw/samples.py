@@ -32,10 +32,6 @@ class RawData(ABC):
     labels: str | None  # their column
     kind: ClassVar[str]  # selects the loader in examples/loaders that an error message suggests
 
-    def __fspath__(self) -> str:
-        """Like any path, it can be read again, so nobody need hold its batches."""
-        return str(self.path)
-
     @abstractmethod
     def files(self) -> list[Path]: ...
 

@@ -10,9 +10,9 @@ import numpy as np
 from bf16conv.data.batches import required_inputs
 from bf16conv.data.export import Export
 from bf16conv.data.raw.samples import BATCH, Sample
-from bf16conv.ir.decoder import find_decoder
 from bf16conv.ir.graph import Model
 from bf16conv.ir.shapes import declared_shape
+from bf16conv.ir.state import find_decoder
 from bf16conv.support.errors import Error, brief
 
 _MADE = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}

@@ -10,11 +10,11 @@ from google.protobuf.message import DecodeError
 from bf16conv.config.rule_files import built_in
 from bf16conv.config.rules import OpDeclaration
 from bf16conv.config.targets import TARGETS, load_target
-from bf16conv.ir.graph import Model
+from bf16conv.ir.graph import UNSCALING, Model
 from bf16conv.ir.inference import infer_types
-from bf16conv.ir.io.migrate import migrate
 from bf16conv.ir.io.read import MAX_NESTING, Reader, opsets_of
 from bf16conv.ir.io.skim import skim
+from bf16conv.ir.origins import source
 from bf16conv.ir.signatures import declared_signatures
 from bf16conv.ir.weights import Extent
 from bf16conv.support.errors import Error
@@ -50,8 +50,9 @@ def load(
         declared = declared_signatures([*built_in("ops").ops, *declarations])
         reader = Reader(proto, path, extents)
         model = Model(reader.read(), reader.opsets, proto, declared, path)
+        model.file = path if in_place else None
         infer_types(model)
-        migrate(model)
+        _migrate(model)
         if (target := model.made_with("target")) in TARGETS:
             model.target = load_target(target or "")
     except Error as error:
@@ -90,3 +91,14 @@ def _parse(path: Path, in_place: bool) -> tuple[onnx.ModelProto, dict[int, Exten
         if "depth" in str(error).lower():
             raise Error(f"its subgraphs nest deeper than the limit of {MAX_NESTING}") from error
         raise Error("is truncated or damaged, or is not an ONNX model") from error
+
+
+def _migrate(model: Model) -> None:
+    """Release 0.1.0 marked the Mul that undoes a weight's scaling only by its name and its constant's."""
+    if model.made_with("version") != "0.1.0":
+        return
+    for node in (node for node in model.graph.walk() if node.kind == "Mul"):
+        scaled, factor = map(source, node.inputs)
+        host = scaled.producer if scaled else None
+        if host and factor and node.id == f"{host.id}/unscale" and factor.name.startswith(f"{host.id}/scale"):
+            node.source = UNSCALING

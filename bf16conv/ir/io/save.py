@@ -1,16 +1,19 @@
 """Saves a model as one file, or streams its weights into data files beside it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import EncodeError
 from onnx import TensorProto
 
-from bf16conv.ir.graph import Model
+from bf16conv.config.rules import OpDeclaration
+from bf16conv.ir.graph import IN_MEMORY, Model
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.single_file import encode
 from bf16conv.ir.io.write import store_inline, to_proto
@@ -48,6 +51,11 @@ class Draft:
     final: Path
     data: DataNames
     inputs: Sequence[Path] = ()  # which it must not replace
+    is_scratch: bool = False  # it is only checked, and never takes a name
+
+    @property
+    def label(self) -> str:
+        return IN_MEMORY if self.is_scratch else str(self.final)
 
     def write(self, model: Model, external: bool | None) -> list[Path]:
         """Returns the files written. None means external if the weights are so now, or if need be."""
@@ -61,6 +69,8 @@ class Draft:
         for name in names:
             self._check(name)
         written = [self.path, *(self.path.parent / name for name in names)]
+        for name in self.data.all():  # of an earlier plan
+            (self.path.parent / name).unlink(missing_ok=True)
         for path in written:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(b"")
@@ -73,6 +83,12 @@ class Draft:
         except EncodeError as error:
             raise Error(f"{self.final}: the model does not fit one 2 GB file; save it with external data") from error
         return written
+
+    def open(self, declarations: Iterable[OpDeclaration] = ()) -> Model:
+        """Loads what was written, under the name that it is to have."""
+        model = load(self.path, declarations, in_place=True)
+        model.alias = self.label
+        return model
 
     def _check(self, name: str) -> None:
         check_writable(self.final.parent / name, self.inputs)
@@ -95,6 +111,30 @@ def drafting(path: Path, inputs: Sequence[Path], data: DataNames | None = None) 
 
     with replacing(path, companions) as draft:
         yield Draft(draft, path, names, inputs)
+
+
+@contextmanager
+def scratch_draft() -> Iterator[Draft]:
+    """Gives a draft for a model that a Python program has yet to save."""
+    try:
+        with TemporaryDirectory() as folder:
+            yield Draft(path := Path(folder, "model.onnx"), path, DataNames(data_path(path).name), is_scratch=True)
+    except OSError as error:
+        raise Error(f"the model cannot be written to a temporary folder for its check: {error.strerror}") from error
+
+
+def fingerprint(model: Model) -> bytes:
+    """Hashes the graph and the weights, wherever those are stored."""
+    digest = hashlib.sha256()
+
+    def store(weight: Weight, tensor: TensorProto) -> None:
+        for chunk in weight.chunks() if weight.is_streamed else ():
+            digest.update(chunk.data)
+        if not weight.is_streamed:
+            store_inline(weight, tensor)
+
+    digest.update(to_proto(model, store).graph.SerializeToString())
+    return digest.digest()
 
 
 def save(model: Model, path: Path, *, external: bool | None, inputs: Sequence[Path] = ()) -> list[Path]:

@@ -11,7 +11,7 @@ from google.protobuf.message import Message
 from onnx import TensorProto
 
 from bf16conv.ir.graph import Model
-from bf16conv.ir.io.wire import header
+from bf16conv.ir.io.skim import header
 from bf16conv.ir.io.write import copy_fields, store_inline, to_proto
 from bf16conv.ir.weights import Weight
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import DecodeError
 
-from bf16conv.ir.io.wire import LENGTH_DELIMITED, header
 from bf16conv.ir.weights import Extent
 
 _WORTH_SKIPPING = 1 << 14  # bytes
@@ -70,3 +69,14 @@ class _Skimmer:
             if self._data[position] < 0x80:
                 return value, position + 1
         raise DecodeError("a number has no end")
+
+
+LENGTH_DELIMITED = 2
+
+
+def header(field_number: int, length: int) -> bytes:
+    return _varint(field_number << 3 | LENGTH_DELIMITED) + _varint(length)
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 0x80 else bytes([number & 0x7F | 0x80]) + _varint(number >> 7)

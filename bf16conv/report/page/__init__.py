@@ -7,14 +7,15 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup, escape
 
-from bf16conv.report import drift, fixes, numbers, task_wording, wording
-from bf16conv.report.content import Content, FolderContent
+from bf16conv.report import numbers, task_wording, wording
+from bf16conv.report.data import FolderData, ReportData
 from bf16conv.report.numbers import counted, percent
-from bf16conv.report.page import banner, figures, folder, tuned
-from bf16conv.report.remedy import remedy
+from bf16conv.report.offers import offers
+from bf16conv.report.page import banner, figures
+from bf16conv.report.quoting import command_line
 
 
-def render(report: Content | FolderContent) -> str:
+def render(report: ReportData | FolderData) -> str:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -24,14 +25,14 @@ def render(report: Content | FolderContent) -> str:
     environment.filters |= {"percent": percent, "aligned": wording.aligned_percent, "counted": counted}
     environment.filters["with_flags"] = _with_flags
     environment.tests["finite"] = math.isfinite
-    modules = (banner, drift, figures, fixes, folder, numbers, task_wording, tuned, wording)
+    modules = (banner, figures, numbers, task_wording, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
-    environment.globals["remedy"] = remedy
-    is_folder = isinstance(report, FolderContent)
+    environment.globals |= {"offers": offers, "command_line": command_line}
+    is_folder = isinstance(report, FolderData)
     return environment.get_template("page.html.jinja").render(report=report, is_folder=is_folder)
 
 
-def render_framed(report: Content) -> str:
+def render_framed(report: ReportData | FolderData) -> str:
     """For a notebook, whose own styles and scripts must not meet the page's."""
     frame = Markup('<iframe sandbox="allow-scripts" style="width:100%;height:640px;border:0" srcdoc="{}"></iframe>')
     return str(frame.format(render(report)))

@@ -1,138 +1,113 @@
-"""The top of the page: whether the model can ship, on what evidence, and where it does not load."""
+"""The top of the page: whether the model can ship, and the facts behind that. A folder has one for all its models."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from typing import NamedTuple
 
-from bf16conv.conversion.summary import ConversionSummary
-from bf16conv.report import drift, runtimes, task_wording, type_table, wording
-from bf16conv.report.content import Content, FolderContent
-from bf16conv.report.numbers import percent
-from bf16conv.report.page import loading
-from bf16conv.report.phrases import how_far, sizes, worst_output
-from bf16conv.report.sentences import sentence
-from bf16conv.report.tolerances import tolerance_lines
-
-HEADLINES = {"pass": "Passed", "warn": "Passed with warnings", "fail": "Failed", "unverified": "Unverified"}
-HEADINGS = (
-    "Error",
-    "Tolerance",
-    "Task",
-    "Steps",
-    "Evidence",
-    "Size",
-    "Type",
-    "Speed",
-    "Loads on",
-    "Does not load on",
-    "Notes",
+from bf16conv.report import wording
+from bf16conv.report.data import FolderData, ReportData
+from bf16conv.report.facts import (
+    Facts,
+    Style,
+    list_facts,
+    list_loads,
+    list_notes,
+    list_problems,
+    list_types,
+    summarise_in_a_line,
+    worst_output,
 )
-_NOT_STEPPED = {"state_not_stepped", "cache_not_stepped"}
-_ON_SPEED = {"faster_than_float32", "times_mean_nothing", "not_timed"}
-Facts = dict[str, list[str]]  # lines, by their heading
+from bf16conv.report.numbers import counted
+from bf16conv.report.sentences import sentence
+
+HEADLINES = {"fail": "Failed", "unverified": "Unverified", "warn": "Passed with warnings", "pass": "Passed"}
+_STYLE = Style(full=True, titles=True)
+_IN_THE_LIST = {"Error", "Size"}
 
 
-def answer(report: Content | FolderContent) -> str:
-    """Whether it can ship, with every condition."""
-    models = _models(report)
+class Entry(NamedTuple):
+    name: str
+    report: ReportData
+    output: str  # the worst
+    error: float | None
+    also: str
+
+
+def answer(report: ReportData | FolderData) -> str:
+    """Says whether it can ship, with every condition."""
+    models = report.all
     if report.verdict == "fail":
         return "Do not ship it."
     if report.verdict == "unverified":
         return "Do not ship it yet: not everything was compared with the original."
     if any(model.verification.synthetic for model in models):
         return "Do not ship it yet: it was checked on synthetic inputs. Check it on real ones with --data PATH."
-    fits = runtimes.worst_fits([model.conversion for model in models if model.conversion])
-    if fits and all(fit.stopped_by for fit in fits):
+    if list(loads := list_loads(models, _STYLE)) == ["Not on"]:
         return "Do not ship it yet: none of the runtimes below loads it."
     conditions = ["you accept the warnings below"] * (report.verdict == "warn")
     conditions.append("your real inputs are like those checked")
-    if any(each.code in _NOT_STEPPED for model in models for each in model.diagnostics):
+    if any(model.said("state_not_stepped") or model.said("cache_not_stepped") for model in models):
         conditions.append("the error does not build up when its state is fed back")
-    elif steps := [len(model.comparison.steps) for model in models if drift.builds_up(model)]:
+    elif steps := [len(model.comparison.steps) for model in models if model.comparison.builds_up]:
         conditions.append(f"it runs for no more than {min(steps):,} steps")
-    runtime = "you use a runtime that loads it" + " (see below)" * bool(fits)
+    runtime = "you use a runtime that loads it" + " (see below)" * bool(loads)
     return f"You can ship it if {', '.join(conditions)}, and {runtime}."
 
 
-def problems(report: Content) -> list[str]:
-    first = report.comparison.first_non_finite
-    return [*report.findings, *([f"The first new NaN or Inf is made by the node {first!r}."] if first else ())]
+def problems(report: ReportData | FolderData) -> list[str]:
+    if isinstance(report, ReportData):
+        return list_problems(report)
+    of_models = (f"{each.name}: {problem}" for each in entries(report) for problem in list_problems(each.report))
+    return [*of_models, *(sentence(each) for each in report.diagnostics if each.severity != "note")]
 
 
-def facts(report: Content) -> Facts:
-    found = {
-        "Error": list(_error(report)),
-        "Tolerance": list(tolerance_lines(report)),
-        "Task": list(_task(report)),
-        "Steps": list(filter(None, [drift.line(report)])),
-        "Evidence": list(_evidence(report)),
-        "Size": list(_size(report.conversion)) if report.conversion else [],
-        "Type": [*_types(report)],
-        "Speed": [sentence(each) for each in report.diagnostics if each.code in _ON_SPEED],
-        **where_it_loads([report]),
-        "Notes": [*report.notes, *(sentence(each) for each in report.diagnostics if each.code == "ranges_unmeasured")],
-    }
-    return {heading: lines for heading, lines in found.items() if lines}
+def facts(report: ReportData | FolderData) -> Facts:
+    """In a folder, a line that holds for only some of the models names them."""
+    if isinstance(report, ReportData):
+        return _of_one(report)
+    loads, said = list_loads(report.all, _STYLE, list(report.models)), defaultdict[tuple[str, str], list[str]](list)
+    for each in entries(report):
+        for heading, lines in _of_one(each.report, loads=False).items():
+            for line in dict.fromkeys(lines) if heading not in _IN_THE_LIST else ():
+                said[heading, line].append(each.name)
+    found = defaultdict[str, list[str]](list)
+    for (heading, line), names in said.items():
+        found[heading].append(f"{', '.join(names)}: " * (len(names) < len(report.models)) + line)
+    notes = [*found.pop("Notes", ()), *(sentence(each) for each in report.diagnostics if each.severity == "note")]
+    return found | loads | ({"Notes": notes} if notes else {})
 
 
-def where_it_loads(reports: Sequence[Content]) -> Facts:
-    if not (conversions := [report.conversion for report in reports if report.conversion]):
-        return {"Loads on": ["Not checked: only the command that converts a model does that."]}
-    return {
-        "Loads on": list(loading.loading(conversions)),
-        "Does not load on": list(loading.not_loading(conversions)),
-    }
+def own_facts(report: ReportData, shared: Facts) -> Facts:
+    """Gives one model's facts, less those that the folder's banner gives in the same words."""
+    return {heading: lines for heading, lines in _of_one(report).items() if lines != shared.get(heading)}
 
 
-def _models(report: Content | FolderContent) -> list[Content]:
-    return list(report.models.values()) if isinstance(report, FolderContent) else [report]
+def entries(folder: FolderData) -> list[Entry]:
+    """Those that fail come first."""
+    found = []
+    for name, report in sorted(folder.models.items(), key=lambda model: list(HEADLINES).index(model[1].verdict)):
+        worst, also = worst_output(report), "; ".join(summarise_in_a_line(report))
+        found.append(Entry(name, report, worst[0].name if worst else "", worst[1] if worst else None, also))
+    return found
 
 
-def _error(report: Content) -> Iterator[str]:
-    if worst := worst_output(report):
-        (output, error), count = worst, len(report.comparison.outputs)
-        which = f"The worst of {count} outputs, {output.name!r}," if count > 1 else f"The output {output.name!r}"
-        if output.faults:
-            yield f"{which} is broken: {output.faults}."
-        elif output.mismatches is not None:
-            yield f"{which} differs from the original's in {percent(error)} of its values."
-        else:
-            yield f"{which} is {how_far(error)} (relative L2 error)."
+def tally(folder: FolderData) -> str:
+    verdicts = [report.verdict for report in folder.all]
+    counts = (f"{verdicts.count(each)} {words.lower()}" for each, words in HEADLINES.items() if each in verdicts)
+    return f"{counted(len(verdicts), 'model')}: {', '.join(counts)}."
 
 
-def _task(report: Content) -> Iterator[str]:
-    found = report.comparison
-    yield from map(task_wording.task_line, found.tasks)
-    if found.neighbours:
-        yield task_wording.neighbours_line(found.neighbours)
-    if found.generation:
-        yield task_wording.generation_line(found.generation)
-        if found.generation.words:
-            yield task_wording.words_line(found.generation.words)
-
-
-def _evidence(report: Content) -> Iterator[str]:
-    checked = report.verification
+def _of_one(report: ReportData, *, loads: bool = True) -> Facts:
+    found, checked = list_facts(report, _STYLE), report.verification
     if report.comparison.outputs:
-        yield f"Compared with the original {wording.basis(checked)}."
+        found["Evidence"] = [f"Compared with the original {wording.basis(checked)}."]
         if checked.machine and checked.machine.how == "emulated":
-            yield "The emulator rounds as 16-bit hardware does. A real runtime may differ: measure one with --engine."
-
-
-def _size(conversion: ConversionSummary) -> Iterator[str]:
-    if conversion.sizes:
-        yield f"{sizes(conversion.sizes)}."
-    if not conversion.share and conversion.weight_share:
-        yield f"{percent(conversion.weight_share)} of the weights are stored as {conversion.dtype}."
-    if interface := wording.interface(conversion):
-        yield f"{interface}."
-    if conversion.share is not None:
-        work = f"multiply-adds{wording.uncounted(conversion)}"
-        yield f"{percent(conversion.share)} of the {work} run in {conversion.dtype}."
-
-
-def _types(report: Content) -> Iterator[str]:
-    if choice := type_table.choice_in([report]):
-        yield sentence(choice)
-        for dtype, result, error, share, size, hardware in type_table.rows(choice):
-            yield f"{dtype} {result}: error {error}, {share} of the work, {size}." + f" It is faster on {hardware}." * (
-                hardware != "-"
+            found["Evidence"].append(
+                "The emulator rounds as 16-bit hardware does. To measure a runtime, give --engine."
             )
+    if types := list_types([report]):
+        found["Type"] = [types[0]]
+        for dtype, result, error, share, size, hardware in types[1]:
+            faster = f" It is faster on {hardware}." * (hardware != "-")
+            found["Type"].append(f"{dtype} {result}: error {error}, {share} of the work, {size}.{faster}")
+    notes = list_notes([report])
+    return found | (list_loads([report], _STYLE) if loads else {}) | ({"Notes": notes} if notes else {})

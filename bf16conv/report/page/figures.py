@@ -1,15 +1,18 @@
-"""The data behind the page's charts and its table of tensors, as the scripts read it."""
+"""The data behind the page's charts and tables, and what tuning cost."""
 
 import math
 import sys
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 from bf16conv.metrics.difference import OutputError
-from bf16conv.report.content import Content
-from bf16conv.report.numbers import number
-from bf16conv.report.tolerances import measure_of
+from bf16conv.report import numbers
+from bf16conv.report.data import ReportData
+from bf16conv.report.numbers import counted, number, percent
+from bf16conv.report.sentences import sentence
+from bf16conv.report.wording import measure_of, tuning_checks
+from bf16conv.search.summary import Moved
 
 _HISTOGRAMS = 12
 _COLUMNS = {
@@ -27,7 +30,7 @@ _COLUMNS = {
 Figure = dict[str, Any]
 
 
-def tensors(report: Content) -> Figure:
+def tensors(report: ReportData) -> Figure:
     """A tensor's number is its place in the running order, both in the chart and in the table."""
 
     tensors_of = Counter(layer.node for layer in report.comparison.layers)
@@ -36,8 +39,8 @@ def tensors(report: Content) -> Figure:
             "number": number,
             **{key: getattr(layer, key) for key in ("node", "op", "tensor", "precision", "rel_l2", "local_rel_l2")},
             "max_abs": layer.max_abs,
-            "original": _values(layer.fp32),
-            "converted": _values(layer.bf16, layer.scaled_by),
+            "original": _values(layer.original),
+            "converted": _values(layer.converted, layer.scaled_by),
             "reason": report.reason(layer.node) or "",
             "has_siblings": tensors_of[layer.node] > 1,
         }
@@ -57,19 +60,19 @@ def _values(run: Mapping[str, float | None], scaled_by: int = 1) -> Figure | Non
     return {"peak": max(-low, high), "range": f"{number(low)} to {number(high)}", "more": more}
 
 
-def columns(report: Content) -> dict[str, str]:
+def columns(report: ReportData) -> dict[str, str]:
     """The titles of the table of nodes by key, less the columns that would be empty."""
     layers = report.comparison.layers
     is_empty = {"reason": not report.conversion, "local_rel_l2": all(layer.local_rel_l2 is None for layer in layers)}
     return {key: title for key, title in _COLUMNS.items() if not is_empty.get(key)}
 
 
-def culprit_numbers(report: Content) -> list[int | None]:
+def culprit_numbers(report: ReportData) -> list[int | None]:
     first = {layer.node: number for number, layer in reversed(list(enumerate(report.comparison.layers, 1)))}
     return [first.get(culprit.node) for culprit in report.comparison.culprits]
 
 
-def charted(report: Content) -> list[OutputError]:
+def charted(report: ReportData) -> list[OutputError]:
     """The outputs that get a histogram, the worst first."""
     differing = (output for output in report.comparison.outputs if output.histogram)
     return sorted(differing, key=lambda output: -(output.rel_l2 or 0))[:_HISTOGRAMS]
@@ -79,11 +82,11 @@ def histogram(output: OutputError) -> Figure:
     return {"bins": [{"exponent": exponent, "count": count} for exponent, count in output.histogram.items()]}
 
 
-def steps(report: Content) -> Figure:
+def steps(report: ReportData) -> Figure:
     return {"steps": [{"step": s.step, "output": s.output, "rel_l2": s.rel_l2} for s in report.comparison.steps]}
 
 
-def plans(report: Content) -> Figure:
+def plans(report: ReportData) -> Figure:
     tuning, measure = report.tuning, measure_of(report.verification.gate)
     assert tuning
     points = [{"share": point.share, "error": point.error, "chosen": point.chosen} for point in tuning.curve]
@@ -97,3 +100,49 @@ def encoded(data: Any) -> Any:
     if isinstance(data, list):
         return [encoded(item) for item in data]
     return sys.float_info.max if isinstance(data, float) and not math.isfinite(data) else data
+
+
+_BYTES_SAVED = 2  # by each weight in 16 bits
+
+
+class Row(NamedTuple):
+    name: str
+    moved: Moved
+    added_bytes: int
+
+
+def moved_rows(report: ReportData) -> list[Row]:
+    """In running order. A weight that several nodes share counts for the first."""
+    assert report.tuning and report.conversion
+    order = {node: place for place, node in enumerate(report.conversion.reasons)}
+    kept = {each.node: each for each in report.conversion.float32}
+    found, seen = [], set[str]()
+    for moved in sorted(report.tuning.moved, key=lambda moved: order.get(moved.nodes[0], 0)):
+        nodes = [kept[node] for node in moved.nodes if node in kept]
+        weights = {name: size for node in nodes for name, size in node.weights.items() if name not in seen}
+        seen.update(weights)
+        ops = ", ".join(op for op, _ in Counter(node.op for node in nodes).most_common(3))
+        others = f" and {counted(len(moved.nodes) - 1, 'connected node')}" * (len(moved.nodes) > 1)
+        name = moved.nodes[0] + others + f" ({ops})" * bool(ops)
+        found.append(Row(name, moved, _BYTES_SAVED * sum(weights.values())))
+    return found
+
+
+def tuning_facts(report: ReportData) -> dict[str, list[str]]:
+    assert report.tuning
+    found = {
+        "Outcome": [sentence(report.tuning.outcome)],
+        "Cost": [*_cost(report)],
+        "Checked": [*tuning_checks(report)],
+    }
+    return {heading: lines for heading, lines in found.items() if lines}
+
+
+def _cost(report: ReportData) -> Iterator[str]:
+    assert report.tuning and report.conversion
+    if not (listed := moved_rows(report)):
+        return
+    nodes, added = sum(len(row.moved.nodes) for row in listed), sum(row.added_bytes for row in listed)
+    share = percent(sum(row.moved.share for row in listed))
+    yield f"{counted(nodes, 'node')} went back to float32, with {share} of the work."
+    yield f"That makes the file about {numbers.size(added)} larger." if added else "The file is no larger."

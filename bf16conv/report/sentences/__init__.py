@@ -5,22 +5,14 @@ from typing import Any
 
 from bf16conv.report.numbers import counted
 from bf16conv.report.reasons import reason_text
-from bf16conv.report.sentences import (
-    of_folders,
-    of_runtimes,
-    of_the_check,
-    of_the_conversion,
-    of_the_interface,
-    of_the_search,
-    of_the_type,
-)
+from bf16conv.report.sentences import of_folders, of_runtimes, of_the_check, of_the_conversion, of_the_search
 from bf16conv.support.diagnostics import Diagnostic
 from bf16conv.support.errors import did_you_mean
 
 _METRICS = {"rel_l2": "the relative error", "mismatches": "the share of mismatches"}
 
 
-_TOPICS = (of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders, of_the_interface, of_the_type)
+_TOPICS = (of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders)
 SENTENCES = {code: words for topic in _TOPICS for code, words in topic.SENTENCES.items()}
 
 
@@ -46,7 +38,7 @@ _SPELLINGS: dict[str, Callable[[Any], str]] = {
 }
 
 
-def sentence(diagnostic: Diagnostic) -> str:
+def _spelt(diagnostic: Diagnostic) -> dict[str, Any]:
     words: dict[str, Any] = {
         name: _SPELLINGS[name](figure) if name in _SPELLINGS else figure for name, figure in diagnostic.figures.items()
     }
@@ -54,7 +46,11 @@ def sentence(diagnostic: Diagnostic) -> str:
         words["measure"] = _METRICS.get(words["metric"], words["metric"])
     if "count" in words:
         words["nodes"] = counted(words["count"], "node")
-    template = SENTENCES[diagnostic.code]
+    return words
+
+
+def sentence(diagnostic: Diagnostic) -> str:
+    template, words = SENTENCES[diagnostic.code], _spelt(diagnostic)
     text = (template if callable(template) else template.format)(node=diagnostic.node, **words)
     return (
         f"{text} (and {counted(more, 'more finding')} on the cache)" if (more := words.get("more_in_cache")) else text
@@ -63,8 +59,11 @@ def sentence(diagnostic: Diagnostic) -> str:
 
 def remarks(diagnostics: Iterable[Diagnostic]) -> tuple[str, ...]:
     """A conversion's notes and warnings, for a list that holds both."""
-    return tuple("Warning: " * (each.severity == "warn") + sentence(each) for each in diagnostics)
+    return tuple(
+        {"fail": "Failed: ", "warn": "Warning: "}.get(each.severity, "") + sentence(each) for each in diagnostics
+    )
 
 
-def unchanged_because(diagnostic: Diagnostic | None) -> str | None:
-    return sentence(diagnostic).partition(": ")[2] if diagnostic else None
+def cause_of(unchanged: Diagnostic) -> str:
+    """Says why nothing was converted."""
+    return of_the_conversion.UNCHANGED[unchanged.code].format(**_spelt(unchanged))

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from bf16conv.config.options import IN_PERCENT
+from bf16conv.config.request import IN_PERCENT
 from bf16conv.report import numbers
 from bf16conv.report.numbers import counted, percent
 
@@ -111,7 +111,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         f"{output!r}: the entries that a step adds to the cache are {percent(error)} off"
     ),
     "broken_output": "{output!r}: {faults}",
-    "not_close": "{output!r}: {count:,} of {elements:,} values are beyond atol + rtol * |fp32|",
+    "not_close": "{output!r}: {count:,} of {elements:,} values are beyond atol + rtol * |original|",
     "misses_tolerance": _too_large("which misses the tolerance of"),
     "reference_not_finite": "{output!r}: float32 has no finite value to compare with",
     "no_class_axis": "{output!r}: has no class axis, so top1 cannot be measured",

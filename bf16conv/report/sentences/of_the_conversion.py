@@ -15,14 +15,14 @@ def _little_converted(share: float, dtype: str, nodes: str, reason: str, better:
     return f"{text}; --dtype {better} would convert them" if better else text
 
 
+UNCHANGED = {
+    "already_converted": "the model is {dtype} already, as far as these options allow",
+    "no_float32": "the model computes nothing in float32",
+    "no_weights": "only weights were to be stored in 16 bits, and it has none of {least:,} elements or more",
+    "all_kept": "every node stays float32, most for this reason: {reason}",
+}
 SENTENCES: dict[str, str | Callable[..., str]] = {
-    "already_converted": "nothing was converted: the model is {dtype} already, as far as these options allow",
-    "no_float32": "nothing was converted: the model computes nothing in float32",
-    "no_weights": (
-        "nothing was converted: only weights were to be stored in 16 bits, and it has none of {least:,} elements or "
-        "more"
-    ),
-    "all_kept": "nothing was converted: every node stays float32, most for this reason: {reason}",
+    **{code: f"nothing was converted: {cause}" for code, cause in UNCHANGED.items()},
     "little_converted": _little_converted,
     "hazard_overridden": lambda flag, nodes, reasons, **_: (
         f"{flag} overrides a hazard at {nodes} that would have stayed float32: {'; '.join(map(reason_text, reasons))}."

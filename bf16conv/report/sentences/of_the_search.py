@@ -1,6 +1,6 @@
-"""Sentences on mending and tuning."""
+"""Sentences on mending, tuning, the choice of type, and the next step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from bf16conv.report.numbers import counted, figure, percent
@@ -38,7 +38,7 @@ def _mended(
     else:
         what = _PARTS.get(kind, "the error in the worst part of {!r}").format(output)
         gain = f"takes {what} from {percent(before)} to {percent(after)}"
-    return f"Mended: {which} ({moved.rpartition(' ')[0]}), {cost}. That {gain}."
+    return f"Mended: {which} ({moved}), {cost}. That {gain}."
 
 
 def _missed(why: str) -> Callable[..., str]:
@@ -52,6 +52,41 @@ def _speed(speed_up: float, low: float, high: float, engine: str, **_: Any) -> s
     return f"on {engine} it runs at {speed_up:.2f} times the speed of float32 ({low:.2f} to {high:.2f} in most rounds)"
 
 
+def _chosen(dtype: str, tried: Sequence[Any], synthetic: bool, **_: object) -> str:
+    won, lost = sorted(tried, key=lambda standing: standing.dtype != dtype)
+    if synthetic and dtype == "bfloat16" and won.verdict != "fail":
+        why = "without --data, nothing shows that float16 would not overflow"
+    elif won.verdict == "unverified":
+        why = "neither type could be checked"
+    elif won.passes and lost.rel_l2 is None:
+        why = f"{lost.dtype} did not run"
+    elif not won.passes:
+        why = "neither type is accurate enough, and it comes closer"
+    elif not lost.passes:
+        why = f"it is accurate enough, and {lost.dtype} is not"
+    elif won.work > lost.work:
+        why = "both are accurate enough, and it leaves less of the work in float32"
+    else:
+        why = "both convert as much of the work, and it is at least as accurate"
+    return f"Chose {dtype}: {why}."
+
+
+def _other_passes(dtype: str, rel_l2: float | None, share: float | None, **_: object) -> str:
+    work = f" and {percent(share)} of the work in 16 bits" * (share is not None)
+    return f"In {dtype} it passes, with an error of {percent(rel_l2)}{work}."
+
+
+def _interface_error(rel_l2: float, too_much: bool, **_: object) -> str:
+    verdict = ", and that result is too far off already" if too_much else ""
+    return f"With every node in float32, the 16-bit inputs and outputs leave an error of {percent(rel_l2)}{verdict}."
+
+
+def _fix_passes(rel_l2: float, undoes: bool, **_: object) -> str:
+    undoing = " But that undoes the conversion: no work is left in 16 bits." * undoes
+    return f"Keep the nodes to blame in float32, which passes with an error of {percent(rel_l2)}.{undoing}"
+
+
+_SEARCH = "Let the search find the nodes to keep in float32"
 SENTENCES: dict[str, str | Callable[..., str]] = {
     "mended": _mended,
     "possible_loss": lambda output, kind, where, error, **_: (
@@ -79,4 +114,24 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "multiply-adds, and the result was not timed."
     ),
     "not_timed": "The result could not be timed: {why}",
+    "type_chosen": _chosen,
+    "other_type_passes": _other_passes,
+    "only_one_type": "Only {dtype} was tried, since {target} computes in no other 16-bit type.",
+    "interface_error": _interface_error,
+    "fix_passes": _fix_passes,
+    # The next step
+    "try_another_runtime": "Try another runtime or version: no conversion mends what it gets wrong in float32.",
+    "record_again": "Convert with --tune or --keep-fp32, or in the other type, and record the outputs again.",
+    "tune_alone": "Convert {model} alone, with --tune: the folder's --metric does not apply to it.",
+    "widen_in_rule_file": "Leave the inputs and outputs in float32: remove the rule file's option that narrows them.",
+    "use_its_type": "Use the type that {target} computes in.",
+    "use_other_type": lambda **figures: f"Use the other type. {_other_passes(**figures)}",
+    "try_both_types": "The models that miss would pass in {dtype}. Try both types on the folder.",
+    "measure_ranges": "Convert it with these inputs, which measures the values and keeps them within float16's range.",
+    "keep_culprits": _fix_passes,
+    "tune": f"{_SEARCH}.",
+    "tune_unforced": f"{_SEARCH}, with no node forced.",
+    "tune_longer": f"{_SEARCH}, with no time limit.",
+    "tune_in_float16": "Search again in float16, which has three more bits of precision.",
+    "no_plan": "No 16-bit plan meets this tolerance. Loosen it, or deploy the original.",
 }

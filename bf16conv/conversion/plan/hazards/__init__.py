@@ -30,9 +30,8 @@ from bf16conv.conversion.plan.hazards import (
     tails,
     totals,
 )
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin, resolve
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.hazards.context import Context, Pin, resolve
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Value
 
 __all__ = ["Context", "Hazards", "find_hazards"]

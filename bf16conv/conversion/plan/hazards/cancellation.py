@@ -14,12 +14,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
+from bf16conv.conversion.plan.hazards.context import Context, Pin
 from bf16conv.conversion.plan.idioms import squared
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import made_by, source
-from bf16conv.ir.constants import filled_with, rearranged, scalar
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Node, Value, present
 from bf16conv.ir.ops import (
     AVERAGES,
@@ -32,6 +29,7 @@ from bf16conv.ir.ops import (
     SUMS,
     Reach,
 )
+from bf16conv.ir.origins import filled_with, made_by, rearranged, scalar, source
 
 # Limits that keep the analysis linear in the graph's size: the most terms that a value holds, and the most computing
 # vertices through which a term is followed.

@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from functools import cache
 
 from bf16conv.conversion.plan.flow import Flow, Vertex, reach
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import source
-from bf16conv.ir.constants import rearranged
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.contents import is_grid
 from bf16conv.ir.graph import Value, present
 from bf16conv.ir.ops import CASTS, COPIERS, COUNTING, HEAVY, KEEPING_POSITIONS, SCALINGS, SHAPE_READERS
+from bf16conv.ir.origins import rearranged, source
 
 
 def find(context: Context) -> Iterator[Pin]:

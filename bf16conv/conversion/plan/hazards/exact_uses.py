@@ -8,12 +8,11 @@ from dataclasses import replace
 from math import inf
 
 from bf16conv.conversion.plan.flow import Flow, Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.constants import filled_with
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Node
 from bf16conv.ir.ops import CASTS, COMPARED, COMPARISONS, INTEGER_HEAVY, MOVERS, RANKED, Exact, Reach, facts
+from bf16conv.ir.origins import filled_with
 
 _QUANTIZED = "quantized"
 

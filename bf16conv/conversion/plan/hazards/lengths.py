@@ -7,9 +7,8 @@ depends on stays float32, heavy ops included.
 from collections.abc import Iterable, Iterator
 
 from bf16conv.conversion.plan.flow import Flow, Vertex, reach
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Value, present
 from bf16conv.ir.ops import CASTS, HEAVY, ROUNDERS, SHAPE_READERS, Reach, facts
 

@@ -13,10 +13,9 @@ A key-value cache is neither, since it is only copied and appended to.
 from collections.abc import Callable, Iterable, Iterator
 
 from bf16conv.conversion.plan.flow import Flow, Vertex
-from bf16conv.conversion.plan.hazards.context import Context
+from bf16conv.conversion.plan.hazards.context import Context, Pin
 from bf16conv.conversion.plan.hazards.masks import Masks
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Value
 from bf16conv.ir.ops import COPIERS, HEAVY, KEEPING_A_LEVEL, SCATTERS, SUMS, Reach
 from bf16conv.ir.state import alike

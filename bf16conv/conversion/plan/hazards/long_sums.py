@@ -7,13 +7,12 @@ import math
 from collections.abc import Iterator, Mapping
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import source
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
+from bf16conv.ir.attributes import summed_axes
 from bf16conv.ir.graph import Node, Value, present
 from bf16conv.ir.ops import BILINEAR, RELOCATING, SCALINGS, SUMMING
-from bf16conv.ir.reductions import summed_axes
+from bf16conv.ir.origins import source
 from bf16conv.ir.shapes import Shape, infer_shapes
 
 _MOST_TERMS = 64  # so many values of up to 1,000 fit float16, and their error stays below a small Conv's

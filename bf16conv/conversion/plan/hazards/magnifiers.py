@@ -8,14 +8,13 @@ from collections.abc import Iterator
 
 from bf16conv.conversion.plan.flow import Vertex
 from bf16conv.conversion.plan.hazards.cancellation import is_one, subtracts
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
+from bf16conv.conversion.plan.hazards.context import Context, Pin
 from bf16conv.conversion.plan.idioms import squared
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.constants import constant_of, rearranged, scalar
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.contents import extremes
 from bf16conv.ir.graph import Value
 from bf16conv.ir.ops import FADING, HEAVY, KEEPING_SIZE, LINEAR, MAGNITUDES, SUMS, Reach, facts
+from bf16conv.ir.origins import constant_of, rearranged, scalar
 
 
 def find(context: Context) -> Iterator[Pin]:

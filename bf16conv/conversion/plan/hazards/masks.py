@@ -9,14 +9,12 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from bf16conv.conversion.plan.flow import Flow, Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import source
-from bf16conv.ir.constants import constant_of
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.contents import extremes
 from bf16conv.ir.graph import FLOAT, Value
 from bf16conv.ir.ops import ATTENTION, BOUNDS, EXPONENTIALS, HEAVY, KEEPING_A_MASK, RELOCATING, SCALINGS, SUMS, facts
+from bf16conv.ir.origins import constant_of, source
 from bf16conv.numerics.formats import FLOAT16, Format
 
 

@@ -7,16 +7,14 @@ from collections.abc import Iterable, Iterator
 from math import prod
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
+from bf16conv.conversion.plan.hazards.context import Context, Pin
 from bf16conv.conversion.plan.hazards.masks import Masks
-from bf16conv.conversion.plan.hazards.pins import Pin
 from bf16conv.conversion.plan.idioms import squared
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import made_by
-from bf16conv.ir.constants import constant_of, rearranged
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.contents import extremes
 from bf16conv.ir.graph import FLOAT, Value
 from bf16conv.ir.ops import AVERAGES, COPIERS, HEAVY, KEEPING_SIZE, PRODUCTS, SCALINGS, TOTALS, Reach
+from bf16conv.ir.origins import constant_of, made_by, rearranged
 from bf16conv.ir.shapes import infer_shapes
 
 _LONG = 1024  # terms; a sum of so many overflows float16 if their mean is 64

@@ -8,12 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.casts import made_by, source
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Value, present
 from bf16conv.ir.ops import HEAVY, KEEPING_SIZE, Reach
+from bf16conv.ir.origins import made_by, source
 
 _BUDGET = 0.05  # of the model's multiply-adds, for all of them together, so that wrong guesses cost little
 

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.affine import LARGE_LEVEL, Affine, affine, rms
-from bf16conv.ir.casts import made_by
 from bf16conv.ir.graph import Node
 from bf16conv.ir.ops import AFFINE, Reach
+from bf16conv.ir.origins import made_by
 
 
 def find(context: Context) -> Iterator[Pin]:

@@ -8,13 +8,12 @@ small changes on top of a large offset.
 from collections.abc import Iterator
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
-from bf16conv.ir.constants import rearranged
-from bf16conv.ir.cost import cost
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Value
 from bf16conv.ir.ops import AFFINE, COPIERS, SQUASHING
+from bf16conv.ir.origins import rearranged
+from bf16conv.ir.work import cost
 
 _SHORT = 8  # up to so many computing nodes always stay float32, with no estimate of their cost
 

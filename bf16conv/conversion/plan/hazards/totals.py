@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.hazards.context import Context
-from bf16conv.conversion.plan.hazards.pins import Pin
-from bf16conv.conversion.plan.reason import Reason
+from bf16conv.conversion.plan.hazards.context import Context, Pin
+from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ops import ACCUMULATING, HEAVY, MOVERS, RECURRENT, SCATTERS, Reach
 

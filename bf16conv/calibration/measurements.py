@@ -1,0 +1,147 @@
+"""Runs a model in float32 for what its plan needs: its tensors' extremes, its Convs' input levels, and its work."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from bf16conv.backends.interface import Emulation, Feed, Kernel, Outputs
+from bf16conv.config.rules import InputLevels
+from bf16conv.conversion.build import Candidate
+from bf16conv.conversion.summary import MultiplyAdds
+from bf16conv.data.batches import Batch
+from bf16conv.ir.graph import Model, Node, Value, present
+from bf16conv.ir.ops import HEAVY
+from bf16conv.ir.shapes import infer_shapes
+from bf16conv.ir.work import estimated_multiply_adds, multiply_adds
+from bf16conv.numerics.formats import Array
+from bf16conv.steps.stepping import Stepping
+from bf16conv.support.errors import ExecutionError
+from bf16conv.synthetic.values import table_ends
+from bf16conv.verify.evaluator import Evaluator
+
+PartialSums = Callable[[Kernel, list[Any], list[Any]], float]  # the largest, from a node's kernel, inputs and outputs
+
+
+@dataclass
+class Extremes:
+    watched: Collection[Value]  # for their smallest values too
+    peaks: dict[Value, float] = field(default_factory=dict)  # the largest finite magnitude
+    least: dict[Value, float] = field(default_factory=dict)  # the smallest magnitude but 0
+    signed: set[Value] = field(default_factory=set)  # those watched that were ever negative
+
+    def see(self, values: Iterable[Value | None], arrays: Iterable[object]) -> None:
+        for value, held in zip(values, arrays, strict=False):
+            if value and isinstance(held, np.ndarray) and held.dtype == np.float32:
+                self.peaks[value] = max(self.peaks.get(value, 0.0), _peak(held))
+                if value in self.watched and value not in self.signed:
+                    least = float(held.min(initial=math.inf, where=held > 0))
+                    self.least[value] = min(self.least.get(value, math.inf), least)
+                    self.signed.update([value] if held.min(initial=0) < 0 else ())
+
+
+def extremes(
+    runner: Emulation,
+    batches: Iterable[Batch],
+    stepping: Stepping,
+    watched: Collection[Value],
+    sums: Mapping[Node, PartialSums],
+) -> Extremes:
+    """Of each input and result: on the batches, and on the ends of the tables that their ids index.
+
+    The peak of a node in `sums` is at least that of its partial sums.
+    """
+    found, covering = Extremes(watched), list[Feed]()  # between them, these feeds enter every body that any does
+
+    def run(feed: Feed) -> Outputs:
+        state = runner.start(feed)
+        found.see(state.values, state.values.values())
+        for event in runner.events(state):
+            found.see(event.node.outputs, event.outputs)
+            if largest := sums.get(event.node):
+                peak, made = (
+                    largest(runner.kernel(event.node), event.inputs, event.outputs),
+                    present(event.node.outputs)[0],
+                )
+                found.peaks[made] = max(found.peaks[made], peak)
+        return runner.finish(state)
+
+    for batch in batches:
+        feed: Feed = batch.feed
+        for step in stepping.steps(batch):
+            entered = len(runner.entered)
+            try:
+                outputs = run(feed)
+            except ExecutionError:
+                if step.is_optional:
+                    break
+                raise
+            if not covering or len(runner.entered) > entered:
+                covering.append(feed)
+            feed = stepping.next_feed(batch, step, feed, outputs, outputs)
+    for made_up in (each for feed in covering for each in table_ends(runner.model, feed)):
+        with suppress(ExecutionError):  # the model may refuse ids that the user never gave
+            run(made_up)
+    return found
+
+
+def _peak(values: Array) -> float:
+    peak = max(values.max(initial=0), -values.min(initial=0))
+    return float(peak if np.isfinite(peak) else np.abs(values[np.isfinite(values)]).max(initial=0))
+
+
+def measure_levels(exact: Emulation, convs: set[Node], feeds: Sequence[Feed]) -> dict[str, InputLevels]:
+    """To three digits, which is what a rule file keeps."""
+    moments: defaultdict[Node, list[Array]] = defaultdict(list)
+    for feed in feeds:
+        for node, inputs, _ in exact.events(exact.start(feed)):
+            if node in convs and (x := inputs[0]).size and len(moments[node]) < 64:
+                axes = (0, *range(2, x.ndim))
+                moments[node].append(np.array([x.mean(axes), np.square(x).mean(axes)], np.float64))
+    found = {}
+    for node, seen in moments.items():
+        means, squares = np.mean(seen, axis=0)
+        if np.isfinite(squares).all():
+            deviation = np.sqrt(np.maximum(squares - means**2, 0).mean())
+            found[node.id] = InputLevels(tuple(map(_short, means)), _short(deviation))
+    return found
+
+
+def _short(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def count_work(converted: Candidate, evaluator: Evaluator) -> MultiplyAdds | None:
+    """Gives None if all the heavy nodes have one type: their share then needs no count."""
+    model = converted.analysis.model
+    if len({node in converted.plan.narrow for node in model.graph.walk() if node.kind in HEAVY}) < 2:
+        return None
+    feed = evaluator.typical_feed()
+    sizes = {name: list(held.shape) for name, held in feed.items() if hasattr(held, "shape")}
+    return _by_inference(model, sizes) or _by_running(evaluator.check.emulator.open(model), feed)
+
+
+def _by_inference(model: Model, sizes: dict[str, list[int]]) -> MultiplyAdds | None:
+    """None where only a run can tell: a shape is unknown, or a heavy node lies in a branch or a loop."""
+    heavy = [node for node in model.graph.nodes if node.kind in HEAVY]
+    if len(heavy) < sum(node.kind in HEAVY for node in model.graph.walk()):
+        return None
+    needed = {value for node in heavy for value in present((*node.inputs, node.output(0)))}
+    shapes = infer_shapes(model, sizes=sizes, of=needed)
+    if any(value not in shapes or None in shapes[value] for value in needed):
+        return None
+    return {node.id: estimated_multiply_adds(node, shapes) for node in heavy}
+
+
+def _by_running(runner: Emulation, feed: Feed) -> MultiplyAdds | None:
+    work = Counter[str]()
+    with suppress(ExecutionError):
+        for node, inputs, outputs in runner.events(runner.start(feed)):
+            if node.kind in HEAVY:
+                work[node.id] += multiply_adds(node, [np.shape(held) for held in inputs], np.shape(outputs[0]))
+        return +work or None
+    return None

@@ -1,0 +1,119 @@
+"""The one pipeline: choose a plan, write the draft, open it again, verify it, and publish.
+
+The command, the Python functions and each model of a folder all go through `choose_plan` and `deliver`.
+"""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from bf16conv.calibration.measurements import count_work
+from bf16conv.config.options import Options, default_output, resolve_options
+from bf16conv.config.request import Request
+from bf16conv.conversion.build import Candidate
+from bf16conv.conversion.summary import Sizes, summarise
+from bf16conv.ir.io.load import load
+from bf16conv.ir.io.save import Draft
+from bf16conv.pipeline.advice import advise, try_alternatives
+from bf16conv.pipeline.attempts import choose_type, first_plan, improve, try_in_memory, verify_or_explain
+from bf16conv.pipeline.load_check import Load, try_target, with_load
+from bf16conv.pipeline.publication import Publication, check_destinations, files_read
+from bf16conv.report.data import ReportData
+from bf16conv.report.reasons import reason_text
+from bf16conv.search.summary import Attempt
+from bf16conv.support.collector import collector_paused
+from bf16conv.verify.check import Check
+from bf16conv.verify.evaluator import Evaluator
+from bf16conv.verify.verification import unverified
+
+_log = logging.getLogger(__name__)
+Plan = Candidate | Attempt  # the latter has been searched already, as choosing the type does
+
+
+def convert_file(path: Path, request: Request) -> ReportData:
+    """A result that fails its check is published all the same. An error leaves the earlier one."""
+    options, check = resolve_options(request), Check.of(request)
+    with collector_paused():
+        evaluator = Evaluator(load(path, options.user.ops, in_place=True), check)
+    inputs = files_read([evaluator.original], options, check)
+    named = request.output or (None if options.chooses_type else default_output(path, options.format))
+    check_destinations(request, inputs, named)
+    with Publication(request) as publication:
+        draft = publication.add_model(named, inputs) if named else None
+        plan = choose_plan(evaluator, options)
+        if not draft:  # its name says the type that won
+            check_destinations(request, inputs, output := default_output(path, candidate_of(plan).options.format))
+            draft = publication.add_model(output, inputs)
+        result, report = deliver(plan, evaluator, options, draft)
+        publication.add_rules(result)
+        publication.add_batches("", evaluator)
+        publication.add_report(report)
+    return report
+
+
+def choose_plan(evaluator: Evaluator, options: Options) -> Plan:
+    if not options.chooses_type or evaluator.check.request.no_verify:
+        return first_plan(evaluator, options)
+    (chosen,) = choose_type(lambda *how: [try_in_memory(evaluator, *how)], options, evaluator.check)
+    return chosen
+
+
+def deliver(plan: Plan, evaluator: Evaluator, options: Options, draft: Draft) -> tuple[Candidate, ReportData]:
+    """Writes the draft and verifies it, mends or tunes if need be, and reports on what the draft then holds."""
+    request, writer = evaluator.check.request, _Writer(evaluator, draft)
+    layers = request.layers or request.has("html")
+    if request.no_verify:
+        writer.write(candidate := candidate_of(plan))
+        last = Attempt(candidate, unverified(evaluator, draft.label, "--no-verify was given"))
+    else:
+        verify = partial(writer.write_and_verify, layers=layers and not request.tune)
+        last = plan if isinstance(plan, Attempt) else improve(plan, evaluator, verify)
+        # Whatever the search did, the verdict is of the bytes that are in the draft now.
+        if writer.written is not last.candidate.model or (layers and request.tune):
+            last = replace(last, verification=writer.write_and_verify(last.candidate, layers=layers).verification)
+        last = try_alternatives(last, evaluator, options)
+    result, checked = last.candidate, last.verification
+    if _log.isEnabledFor(logging.DEBUG):
+        for node, (precision, reason) in result.plan.rulings.items():
+            _log.debug("%s (%s): %s, %s", node.id, node.op, precision, reason_text(reason))
+    sizes = None if draft.is_scratch else Sizes(before=_size(evaluator.original.files()), after=_size(writer.files))
+    work = count_work(result, evaluator) if checked.comparison.batches else None
+    summary = with_load(summarise(result, measured=work, sizes=sizes), writer.load)
+    published = (draft.final.parent / file.relative_to(draft.path.parent) for file in writer.files)
+    files = (*files_read([evaluator.original], options, evaluator.check), *draft.inputs, *published)
+    report = ReportData.of(checked, summary, last.tuning, files)
+    return result, replace(report, next_step=advise(report, request))
+
+
+def candidate_of(plan: Plan) -> Candidate:
+    return plan.candidate if isinstance(plan, Attempt) else plan
+
+
+class _Writer:
+    """Remembers what the draft holds."""
+
+    def __init__(self, evaluator: Evaluator, draft: Draft) -> None:
+        self._evaluator, self._draft = evaluator, draft
+        self.written: object = None
+        self.files: list[Path] = []
+        self.load: Load | None = None
+
+    def write(self, candidate: Candidate) -> None:
+        self.files = self._draft.write(candidate.model, self._evaluator.check.request.external_data)
+        self.written = candidate.model
+
+    def write_and_verify(self, candidate: Candidate, *, layers: bool) -> Attempt:
+        self.write(candidate)
+        reopened = self._draft.open(candidate.options.user.ops)
+        reopened.target = candidate.options.target
+        with ThreadPoolExecutor(1) as pool:
+            trying = try_target(reopened, self._evaluator, pool)
+            checked = verify_or_explain(self._evaluator, reopened, layers=layers)
+            self.load = trying.result() if trying else None
+        return Attempt(candidate, checked)
+
+
+def _size(files: list[Path]) -> int:
+    return sum(file.stat().st_size for file in files)

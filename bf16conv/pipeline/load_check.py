@@ -1,0 +1,75 @@
+"""Tries a written model on its target, where that is installed. For other runtimes, their tables answer."""
+
+from concurrent.futures import Executor, Future
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from bf16conv.backends.interface import Feed
+from bf16conv.backends.registry import REAL_RUNTIMES
+from bf16conv.backends.runtime import Runtime, in_own_types
+from bf16conv.backends.worker import Crashed, TimedOut, Unavailable
+from bf16conv.conversion.summary import ConversionSummary
+from bf16conv.ir.graph import Model
+from bf16conv.support.diagnostics import failure
+from bf16conv.support.errors import ExecutionError, brief
+from bf16conv.verify.evaluator import Evaluator
+
+_PATIENCE = 120  # seconds
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a runtime did with a file. With neither a version nor a refusal, it gave no answer in time."""
+
+    version: str | None = None
+    refusal: str | None = None
+    original: "Load | None" = None  # what it did with the original, if it refused this
+
+
+def try_target(written: Model, evaluator: Evaluator, pool: Executor) -> Future[Load | None] | None:
+    """Starts to load the file and to run one batch, so that this goes on while the model is verified."""
+    runtime = REAL_RUNTIMES.get(written.target.name if written.target else "")
+    if not (runtime and written.file and runtime.is_installed()):
+        return None
+    feed: Feed = {}
+    with suppress(ExecutionError):  # with no valid input, it is only loaded
+        feed = evaluator.typical_feed()
+    path, original = written.file, evaluator.original
+
+    def try_both() -> Load | None:
+        found = _try(runtime, path, in_own_types(written, feed))
+        if found and found.refusal and original.path:
+            return replace(found, original=_try(runtime, original.path, feed))
+        return found
+
+    return pool.submit(try_both)
+
+
+def with_load(summary: ConversionSummary, load: Load | None) -> ConversionSummary:
+    """A target that takes the original and refuses the result fails the conversion."""
+    if not load:
+        return summary
+    (fit,), shortfalls = summary.runtimes, summary.shortfalls
+    if load.version:
+        fit = replace(fit, stopped_by=None, target_helps=False, loaded_in=load.version)
+    elif not load.refusal:
+        fit = replace(fit, timed_out_after=_PATIENCE)
+    else:
+        is_ours = not (load.original and load.original.refusal)
+        refusal = load.refusal + " (it refuses the original too)" * (not is_ours)
+        fit = replace(fit, stopped_by=fit.stopped_by or refusal, refusal=refusal, target_helps=is_ours)
+        shortfalls += (failure("target_refuses_result", target=fit.name, refusal=refusal),) * is_ours
+    return replace(summary, runtimes=(fit,), shortfalls=shortfalls)
+
+
+def _try(runtime: Runtime, path: Path, feed: Feed) -> Load | None:
+    try:
+        machine = runtime.try_file(path, feed, _PATIENCE)
+    except Unavailable:
+        return None
+    except TimedOut:
+        return Load()
+    except (RuntimeError, Crashed) as error:
+        return Load(refusal=brief(error))
+    return Load(f"{machine.runtime} {machine.version}" + f", on {machine.device}" * (runtime.name == "ort-cpu"))

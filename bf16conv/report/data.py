@@ -1,0 +1,109 @@
+"""All that a report says, as frozen values. The terminal, the page and the JSON are made from these."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from bf16conv.conversion.summary import ConversionSummary
+from bf16conv.report.reasons import reason_text
+from bf16conv.report.sentences import sentence
+from bf16conv.search.summary import TuningSummary
+from bf16conv.support.diagnostics import Diagnostic, Verdict, verdict_of, worst_verdict
+from bf16conv.verify.comparison import Comparison
+from bf16conv.verify.verification import Verification
+
+
+class NextStep(NamedTuple):
+    why: Diagnostic
+    command: tuple[str, ...] = ()  # its words
+    widens: bool = False  # it gives up 16-bit inputs and outputs
+    has_placeholders: bool = False  # for what exists only inside a program
+
+    @property
+    def advice(self) -> str:
+        widening = " The inputs and outputs then stay float32." * self.widens
+        return sentence(self.why) + widening + " Put your own files for the words in capitals." * self.has_placeholders
+
+
+@dataclass(frozen=True)
+class ReportData:
+    verification: Verification
+    conversion: ConversionSummary | None
+    tuning: TuningSummary | None
+    files: tuple[Path, ...]  # that the run read or wrote, which saving the report must not replace
+    next_step: NextStep | None = None
+
+    @classmethod
+    def of(
+        cls, checked: Verification, made: ConversionSummary | None, tuning: TuningSummary | None, files: Iterable[Path]
+    ) -> "ReportData":
+        """It holds none of the user's batches."""
+        bare = replace(checked, comparison=replace(checked.comparison, worst=(), hardest=()))
+        return cls(bare, made, tuning, tuple(files))
+
+    @property
+    def all(self) -> list["ReportData"]:
+        return [self]
+
+    @property
+    def original(self) -> str:
+        return self.verification.original
+
+    @property
+    def converted(self) -> str:
+        return self.verification.converted
+
+    @property
+    def comparison(self) -> Comparison:
+        return self.verification.comparison
+
+    @property
+    def diagnostics(self) -> list[Diagnostic]:
+        """What failed, then what warns, then the notes."""
+        conversion, tuning = self.conversion, self.tuning
+        found = (
+            *([tuning.outcome] if tuning else ()),
+            *(conversion.shortfalls if conversion else ()),
+            *self.verification.diagnostics,
+            *(conversion.remarks if conversion else ()),
+            *(tuning.warnings if tuning else ()),
+        )
+        return sorted(found, key=lambda each: ("fail", "warn", "note").index(each.severity))
+
+    @property
+    def findings(self) -> list[str]:
+        return [sentence(each) for each in self.diagnostics if each.severity != "note"]
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.diagnostics, compared=bool(self.comparison.outputs))
+
+    def said(self, code: str) -> Diagnostic | None:
+        return next((each for each in self.diagnostics if each.code == code), None)
+
+    def reason(self, node: str) -> str | None:
+        """Says why a node has its precision, if the report comes from a conversion."""
+        found = self.conversion.reasons.get(node) if self.conversion else None
+        return reason_text(found) if found else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FolderData:
+    original: str
+    converted: str
+    models: Mapping[str, ReportData]  # by name within the folder
+    diagnostics: tuple[Diagnostic, ...] = ()  # on the folder as a whole
+    next_step: NextStep | None = None
+
+    @property
+    def all(self) -> list[ReportData]:
+        return list(self.models.values())
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return tuple({file for report in self.all for file in report.files})
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst_verdict([verdict_of(self.diagnostics), *(report.verdict for report in self.all)])

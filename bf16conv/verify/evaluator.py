@@ -1,0 +1,150 @@
+"""Owns one model's batches and its float32 outputs, and decides whether a result is accurate enough.
+
+Whatever needs a run asks it, so the data is read once and the original is run once.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from bf16conv.backends.interface import Backend, Emulation, Feed, Outputs, Session
+from bf16conv.blame.layers import Layers
+from bf16conv.data.batches import Batch
+from bf16conv.data.export import Export
+from bf16conv.data.replay import Replay, size_of
+from bf16conv.ir.graph import Model
+from bf16conv.ir.state import find_decoder
+from bf16conv.numerics.formats import FORMATS
+from bf16conv.passes.widen import widened
+from bf16conv.steps.continuation import token_rules
+from bf16conv.steps.stepping import ONCE, Decoding, Stepping
+from bf16conv.support.errors import ExecutionError, refuse
+from bf16conv.verify.check import Check
+from bf16conv.verify.comparison import Comparison, Measures, compare
+from bf16conv.verify.findings import Judgement, judge
+from bf16conv.verify.gate import Gate
+from bf16conv.verify.generation import Generating, Route
+from bf16conv.verify.texts import Wording
+
+REMEMBERED_BYTES = 1 << 30  # of the original's outputs
+_CONTINUED, _LONGEST_TEXT = 32, 256  # tokens
+
+
+class Evaluator:
+    def __init__(
+        self,
+        original: Model,
+        check: Check,
+        read: Callable[[], Iterable[Batch]] | None = None,
+        route: Route | None = None,
+    ) -> None:
+        """In an encoder-decoder, `read` makes the batches from the models before, and `route` generates through all."""
+        refuse(check.unmatched(original, is_routed=route is not None))
+        check.sizing.check(original)
+        self.original, self.check, self.gate, self.outputs = original, check, check.gate, check.compared(original)
+        self._read, self._route = read, route
+        self._remembered: dict[tuple[int, int], tuple[Batch, Outputs]] = {}
+        self._room = REMEMBERED_BYTES * check.rereads
+
+    @cached_property
+    def reference(self) -> Emulation:
+        return open_reference(self.original, self.check)
+
+    @cached_property
+    def stored(self) -> Replay[Batch]:
+        return Replay(self._read_batches(), again=self._read_batches)
+
+    @property
+    def batches(self) -> Iterable[Batch]:
+        """They stream if nothing needs them twice."""
+        return self.stored if self.check.rereads else self._read_batches()
+
+    @cached_property
+    def trial_engine(self) -> Backend:
+        return self.check.engine.for_trials()
+
+    def stepping(self, *, brief: bool = False) -> Stepping:
+        if not (decoder := find_decoder(self.original) if self.check.carry is ONCE else None):
+            return self.check.carry
+        generates_alone = self.check.generates and not self._route
+        return Decoding(
+            decoder, None if brief else self._most_tokens if generates_alone else self.check.request.generate
+        )
+
+    def expected(self, batch: Batch, step: int, feed: Feed) -> Outputs:
+        """Gives the original's outputs at one step of a batch, and remembers them while they fit in memory."""
+        if (id(batch), step) in self._remembered:
+            return self._remembered[id(batch), step][1]
+        outputs = self.reference.run(feed)
+        self._room -= size_of(outputs) + batch.nbytes
+        if self._room >= 0:
+            self._remembered[id(batch), step] = batch, outputs  # holding the batch keeps its id from being reused
+        return outputs
+
+    def typical_feed(self) -> Feed:
+        """Gives one run's inputs. A decoder's have a filled cache: an empty one contradicts the axes of its name."""
+        batch, stepping = next(iter(self.batches)), self.stepping()
+        if isinstance(stepping, Decoding) and not all(map(np.size, batch.feed.values())):
+            with suppress(ExecutionError):
+                outputs = self.expected(batch, 0, batch.feed)
+                return stepping.next_feed(batch, next(stepping.steps(batch)), batch.feed, outputs, outputs)
+        return batch.feed
+
+    def compare(
+        self,
+        session: Session,
+        batches: Iterable[Batch] | None = None,
+        *,
+        brief: bool = False,
+        tracer: Layers | None = None,
+    ) -> Comparison:
+        """Runs a converted model against the original. A `brief` run scores no task and generates no text."""
+        measures = Measures(outputs=self.outputs, gate=self._gate(brief), stepping=self.stepping(brief=brief))
+        if not brief:
+            labels = None if self.gate.has("wer") else self.check.labels
+            measures = replace(measures, labels=labels, generating=self._generating, tracer=tracer)
+        return compare(self.reference, self.expected, session, self.batches if batches is None else batches, measures)
+
+    def try_model(
+        self, model: Model, batches: Iterable[Batch] | None = None, *, brief: bool = False, on: Backend | None = None
+    ) -> Comparison:
+        """Compares a model that is not to be published, by default on the user's engine."""
+        with (on or self.trial_engine).open(model) as session:
+            return self.compare(session, batches, brief=brief)
+
+    def judge(self, found: Comparison, *, brief: bool = False) -> Judgement:
+        return judge(self._gate(brief), found, synthetic=self.check.is_synthetic)
+
+    def _read_batches(self) -> Iterable[Batch]:
+        return self._read() if self._read else self.check.read(self.reference)
+
+    def _gate(self, brief: bool) -> Gate:
+        return Gate.all_of(gate for gate in self.gate.each if not gate.judges_a_task) if brief else self.gate
+
+    @cached_property
+    def _generating(self) -> Generating | None:
+        if not self.check.generates:
+            return None
+        export, counts_words = Export.of(self.original), self.gate.has("wer")
+        wording = Wording.of(export, counts_words, self.check.labels if counts_words else None)
+        return Generating(count=self._most_tokens, ends=token_rules(export).ends, route=self._route, wording=wording)
+
+    @cached_property
+    def _most_tokens(self) -> int:
+        """A transcript or a translation ends by itself. A prompt's continuation need not."""
+        if self.check.request.generate or not self._route:
+            return self.check.request.generate or _CONTINUED
+        return token_rules(Export.of(self.original)).longest or _LONGEST_TEXT
+
+
+def open_reference(original: Model, check: Check) -> Emulation:
+    """Opens a model in float32, whatever 16-bit types it has itself."""
+    return check.emulator.open(widened(original, FORMATS.values(), outputs_too=True))
+
+
+def distinct(*batches: Iterable[Batch]) -> list[Batch]:
+    return list({id(batch): batch for batch in itertools.chain(*batches)}.values())
