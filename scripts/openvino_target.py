@@ -24,6 +24,13 @@ CASES_PER_OP = 4
 HEADER: dict[str, object] = {
     "name": "openvino",
     "computes_in": {"bfloat16": "a CPU with avx512_bf16 or AMX"},  # it takes float16, and computes that in float32
+    "float32": {
+        "computed_in": "bfloat16",
+        "setting": "INFERENCE_PRECISION_HINT",
+        "default": "bf16",
+        "off": "f32",
+        "how": 'core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})',
+    },
     "slow": ["HardSigmoid"],  # a reference kernel; `benchmarks/run.py spelling` shows such ops
 }
 

@@ -20,7 +20,6 @@ from probes import FOREIGN, backend_models, by_kind, forced, probe
 from target_table import FOLDER, Kernels, write_table
 
 import bf16conv
-from bf16conv.ir.ops import RECURRENT
 
 CASES_PER_OP = 3
 OLDEST = 7
@@ -91,8 +90,6 @@ def main(python: str, folder: Path) -> None:
             "computes_in": {"float16": "a GPU with shader-f16"},
             "fallback": "ort-cpu",
         }
-        # It has these in float32 only. In float16 they run on the CPU, and their weights take half the room.
-        kernels = {kind: entries for kind, entries in kernels.items() if kind not in RECURRENT}
     else:
         source = (
             f"the kernel registry of ONNX Runtime {about['onnxruntime']} for {about['machine']}, and one-node models"

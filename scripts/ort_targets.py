@@ -31,10 +31,16 @@ PROVIDERS: dict[str, dict[str, Any]] = {
         "computes_in": ON_NVIDIA,
         "fallback": "ort-cpu",
         "compute_capability": {"bfloat16": 8.0},
-        "tf32_switch": "the provider option use_tf32=0",
+        "float32": {
+            "computed_in": "tf32",
+            "setting": "use_tf32",
+            "default": "1",
+            "off": "0",
+            "how": "the CUDA provider's option use_tf32=0",
+        },
         "arithmetic": [
             {
-                "op": ["Sigmoid", "HardSigmoid"],
+                "op": ["HardSigmoid", "HardSwish", "Elu", "Selu"],
                 "types": ["bfloat16", "float16"],
                 "throughout": True,
                 "evidence": "read",

@@ -86,7 +86,7 @@ def forced(
         table = {"version": 1, "name": "probe", "source": "", "max_opset": max_opset, "one_type": one_type}
         (target := Path(folder, "probe.json")).write_text(json.dumps(table))
         return bf16conv.convert(
-            model, dtype=dtype, force_narrow="*", target=target, no_fold=True, narrow_all_io=narrow_io
+            model, dtype=dtype, force_narrow="*", target=target, no_fold=True, narrow_all_io=narrow_io, no_verify=True
         )
 
 

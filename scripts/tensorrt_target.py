@@ -181,7 +181,13 @@ def main(folder: Path) -> None:
         "max_opset": MAX_OPSET,
         "one_type": [kind for kind, (_, needs_one) in found.items() if needs_one],
         "compute_capability": {"bfloat16": 8.0},
-        "tf32_switch": "trtexec --noTF32, or by clearing BuilderFlag.TF32",
+        "float32": {
+            "computed_in": "tf32",
+            "setting": "tf32",
+            "default": "1",
+            "off": "0",
+            "how": "trtexec --noTF32, or with BuilderFlag.TF32 cleared",
+        },
         "arithmetic": [
             {
                 "op": ["MatMul", "Gemm"],

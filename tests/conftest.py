@@ -13,6 +13,7 @@ def no_real_loads(request, monkeypatch):
     """Each costs a process, so only the tests marked `loads` try the installed runtimes."""
     if not request.node.get_closest_marker("loads"):
         monkeypatch.setattr("bf16conv.pipeline.load_check._try", lambda *arguments: None)
+        monkeypatch.setattr("bf16conv.verify.evaluator.Evaluator._can_measure", lambda *arguments: False)
 
 
 @pytest.fixture(scope="session")

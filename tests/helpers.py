@@ -1,6 +1,7 @@
 """What the tests share: models from text, an independent float32 run, and the checks that every conversion gets."""
 
 from collections import Counter
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +13,7 @@ from onnx import numpy_helper
 import bf16conv
 from bf16conv.cli import main
 
+ANY = Path(__file__).with_name("any_runtime.json")  # a target that has every kernel
 ENGINES = ("numpy", "onnxruntime")
 DOMAINS = {"com.microsoft": 1, "ai.onnx.ml": 3, "ai.onnx.converters.tensorflow": 1, "custom": 1, "local": 1}
 

@@ -15,6 +15,7 @@ from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.saved_rules import rules_as_text
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import drafting, fingerprint, scratch_draft
+from bf16conv.ir.io.seal import seal_in_memory
 from bf16conv.ir.io.write import to_proto
 from bf16conv.pipeline.convert import Plan, candidate_of, choose_plan, deliver
 from bf16conv.pipeline.publication import files_read
@@ -41,6 +42,7 @@ class Conversion:
     def __init__(self, evaluator: Evaluator, options: Options) -> None:
         self._original, self._check, self._options = evaluator.original, evaluator.check, options
         self._inputs = files_read([self._original], options, self._check)
+        self._seal = b""
         self._saved: list[Path] = []
         self._handed_out: onnx.ModelProto | None = None
         self._checked: _Checked | None = None
@@ -80,7 +82,7 @@ class Conversion:
     def model(self) -> onnx.ModelProto:
         """The converted model, with every weight in memory. Your edits to it are saved and verified."""
         if self._handed_out is None:
-            self._handed_out = to_proto(self._result.model)
+            self._handed_out = self._sealed()
         return self._handed_out
 
     @model.setter
@@ -115,10 +117,15 @@ class Conversion:
             self._checked = _Checked(data, fingerprint(result.model), fingerprint(draft.open(self._options.user.ops)))
         return result
 
+    def _sealed(self) -> onnx.ModelProto:
+        self._seal = self._seal or seal_in_memory(self._result.model)
+        (proto := to_proto(self._result.model)).MergeFromString(self._seal)
+        return proto
+
     def _current(self) -> Candidate:
         """Gives the conversion with its weights still on disk or, if its owner edited `model`, that."""
         result = self._result
-        if self._handed_out is None or self._handed_out == to_proto(result.model):
+        if self._handed_out is None or self._handed_out == self._sealed():
             return result
         edited = load(self._handed_out, result.options.user.ops)
         return replace(result, model=replace(edited, made_from=tuple(self._inputs), target=result.options.target))

@@ -165,6 +165,10 @@ class Backend(ABC):
         """Whether its times say anything of the hardware that the type is meant for."""
         return False
 
+    def in_float32(self) -> Backend:
+        """The same backend, told to compute float32 nodes in float32 where that is not its default."""
+        return self
+
     def rivals(self) -> Mapping[str, Backend]:
         """By name, the runtime's own ways to speed up a float32 model. A conversion is timed against them."""
         return {}

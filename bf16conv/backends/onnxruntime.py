@@ -20,6 +20,7 @@ from bf16conv.backends.interface import Feed, KernelTime, Machine
 from bf16conv.backends.runtime import Program, Runtime, Samples
 from bf16conv.backends.timing import seconds_per_call
 from bf16conv.backends.worker import Unavailable
+from bf16conv.config.targets import Target
 from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import brief
 
@@ -51,6 +52,12 @@ class OnnxRuntime(Runtime):
         runtime = OnnxRuntime(self.name, self._provider, self.install, plugin=self._plugin)
         runtime._options = options
         return runtime
+
+    def in_float32(self) -> Runtime:
+        return self.with_options({**self._options, "use_tf32": "0"}) if self._provider.lower() == "cuda" else self
+
+    def for_target(self, target: Target | None) -> Runtime:
+        return self.in_float32() if target and target.keeps_float32 and "use_tf32" not in self._options else self
 
     def is_installed(self) -> bool:
         return super().is_installed() and (not self._plugin or importlib.util.find_spec(self._plugin) is not None)

@@ -10,6 +10,7 @@ import numpy as np
 from bf16conv.backends.interface import Backend, Feed, KernelTime, Machine
 from bf16conv.backends.runtime import Program, Runtime, Samples
 from bf16conv.backends.worker import Unavailable
+from bf16conv.config.targets import Target, load_target
 from bf16conv.support.diagnostics import Diagnostic, note, warning
 
 
@@ -25,20 +26,37 @@ def cpu_has_bf16() -> bool:
     return "BF16" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
 
 
+def _takes_bf16() -> bool:
+    """With AVX-512 it computes as a CPU with bfloat16 does, only slowly."""
+    return cpu_has_bf16() or "WINOGRAD" in import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
 class OpenVino(Runtime):
     name, title, module, install = "openvino", "OpenVINO", "openvino", "install bf16conv's extra `openvino`"
 
-    def __init__(self, precision: str = "f32") -> None:
-        """`f32` honours the types in the file; OpenVINO's default would turn a float32 baseline into bfloat16."""
+    def __init__(self, precision: str | None = None) -> None:
+        """By default it narrows float32 nodes too, as on a CPU with bfloat16, unless a file's target says not."""
         self._precision = precision
 
+    def with_options(self, options: Mapping[str, str]) -> Runtime:
+        return OpenVino(
+            "f32" if load_target(",".join([self.name, *map("=".join, options.items())])).keeps_float32 else "bf16"
+        )
+
+    def in_float32(self) -> Runtime:
+        return OpenVino("f32")
+
     def load(self, path: str, samples: Samples) -> Program:
-        return _Compiled(path, self._precision, {name: sample["shape"] for name, sample in samples.items()})
+        precision = self._precision or ("bf16" if _takes_bf16() else "f32")
+        return _Compiled(path, precision, {name: sample["shape"] for name, sample in samples.items()})
+
+    def for_target(self, target: Target | None) -> Runtime:
+        return self.in_float32() if target and target.keeps_float32 and not self._precision else self
 
     def accuracy_caveats(self, dtype: str) -> Iterator[Diagnostic]:
         if dtype == "float16":
             yield warning("computed_in_float32", runtime=self.title, dtype=dtype)
-        elif not cpu_has_bf16():
+        elif not _takes_bf16():
             yield warning("bfloat16_emulated", runtime=self.title)
 
     def speed_caveats(self, dtype: str) -> Iterator[Diagnostic]:
@@ -52,11 +70,12 @@ class OpenVino(Runtime):
 
 
 class _Compiled(Program):
-    """For the shapes in hand: with dynamic ones, its Casts do not round to nearest even."""
+    """With the file's own shapes, as its users compile it. Only a graph that needs them gets the sizes in hand."""
 
     def __init__(self, path: str, precision: str, shapes: dict[str, list[int]]) -> None:
         self._openvino, self._path, self._precision = import_openvino(), path, precision
         self._core = self._openvino.Core()
+        self._shapes: dict[str, list[int]] | None = None  # if they had to be fixed
         self._compile(shapes)
 
     def machine(self) -> Machine:
@@ -68,7 +87,7 @@ class _Compiled(Program):
 
     def run(self, feed: Feed) -> dict[str, Any]:
         ov = self._openvino
-        if (shapes := {name: list(np.shape(array)) for name, array in feed.items()}) != self._shapes:
+        if self._shapes not in (None, shapes := {name: list(np.shape(array)) for name, array in feed.items()}):
             self._compile(shapes)
         # It exchanges bfloat16 as float16 arrays that hold the same bits.
         tensors = {
@@ -97,12 +116,17 @@ class _Compiled(Program):
     def _compile(self, shapes: dict[str, list[int]], **settings: object) -> None:
         network = self._core.read_model(self._path)
         self._inputs = {name for port in network.inputs for name in port.names}
-        network.reshape({name: shape for name, shape in shapes.items() if name in self._inputs})
+        settings["INFERENCE_PRECISION_HINT"] = self._precision
+        if self._shapes is not None:
+            network.reshape({name: shape for name, shape in shapes.items() if name in self._inputs})
+            self._shapes = shapes
         try:
-            settings["INFERENCE_PRECISION_HINT"] = self._precision
             self._compiled = self._core.compile_model(network, "CPU", settings)
         except RuntimeError as error:
-            if not shapes and network.is_dynamic():  # some graphs compile only for given sizes
+            if self._shapes is not None or not network.is_dynamic():
+                raise
+            if not shapes:
                 raise Unavailable("OpenVINO needs the inputs' sizes") from error
-            raise
-        self._request, self._shapes = self._compiled.create_infer_request(), shapes
+            self._shapes = shapes
+            self._compile(shapes, **settings)
+        self._request = self._compiled.create_infer_request()

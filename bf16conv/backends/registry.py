@@ -11,6 +11,7 @@ from bf16conv.backends.onnxruntime import OnnxRuntime
 from bf16conv.backends.openvino import OpenVino
 from bf16conv.backends.runtime import Runtime
 from bf16conv.backends.tensorrt import TensorRt
+from bf16conv.config.targets import split_settings
 from bf16conv.support.errors import Error, suggest
 
 _FOR_WEBGPU = "install bf16conv's extra `webgpu` and, with no GPU, a recent Mesa lavapipe (see docs/engines.md)"
@@ -38,7 +39,7 @@ def backends_for(engine: str | None, kernels: UserKernels) -> tuple[Emulator, Ba
 
 def real_runtime(engine: str, others: Iterable[str] = ()) -> Runtime:
     """One that has been seen to start, from NAME or NAME,KEY=VALUE,... `others` are further names that may be meant."""
-    name, *options = re.split(r",\s*(?=[\w.]+=)", engine)
+    name, options = split_settings(engine)
     running = {name: runtime for name, runtime in REAL_RUNTIMES.items() if runtime.runs}
     if provider := re.fullmatch(r"ort:(\w+)", name):
         ours = running.get(f"ort-{provider[1].lower().removesuffix('executionprovider')}")
@@ -50,6 +51,6 @@ def real_runtime(engine: str, others: Iterable[str] = ()) -> Runtime:
         hint = " Write options as NAME,KEY=VALUE." if "," in name else suggest(name, known)
         raise Error(f"unknown engine {name!r}.{hint or ' Use one of ' + ', '.join(known) + '.'}")
     if options:
-        runtime = runtime.with_options(dict(option.split("=", 1) for option in options))
+        runtime = runtime.with_options(options)
     runtime.machine()
     return runtime

@@ -23,6 +23,7 @@ from bf16conv.backends.worker import Crashed, TimedOut, Unavailable, Worker
 from bf16conv.support.errors import Error, ExecutionError, TimeLimitError, brief
 
 if TYPE_CHECKING:
+    from bf16conv.config.targets import Target
     from bf16conv.ir.graph import Model
 
 
@@ -104,11 +105,15 @@ class Runtime(Backend):
         return not any(caveat.code in _TIMES_MEAN_NOTHING for caveat in self.speed_caveats(dtype))
 
     def open(self, model: Model) -> Session:
-        return _RuntimeSession(self, model)
+        return _RuntimeSession(self.for_target(model.target), model)
 
-    def try_file(self, path: Path, feed: Feed, seconds: float) -> Machine:
+    def for_target(self, target: Target | None) -> Runtime:
+        """The runtime as a file's target says that its user opens it."""
+        return self
+
+    def try_file(self, path: Path, feed: Feed, worker: Worker, seconds: float) -> Machine:
         """Loads a file and, if the runtime `runs`, runs the feed. Raises what `Worker.call` does."""
-        with closing(Worker()) as worker:
+        with closing(worker):
             worker.make(seconds, self.load, str(path.absolute()), samples_of(feed))
             if self.runs and feed:
                 worker.call(seconds, "run", feed)

@@ -32,7 +32,7 @@ class Worker:
         command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         pipe = subprocess.PIPE
-        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env=environment)
+        self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment)
         self.close = weakref.finalize(self, _stop, self._process)
 
     def make(self, seconds: float, factory: Callable[..., Any], *arguments: Any) -> None:
@@ -64,6 +64,7 @@ class Worker:
 
 
 def serve() -> None:
+    _end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C ends
     requests = os.fdopen(0, "rb")
     answers = os.fdopen(os.dup(1), "wb")
@@ -83,6 +84,18 @@ def serve() -> None:
             _send(answers, (error, None))
         except Exception as error:  # the runtimes' exceptions share no base class, and may not pickle
             _send(answers, (RuntimeError(str(error) or type(error).__name__), None))
+
+
+def _end_with_parent() -> None:
+    """Has the kernel end this process, even inside a runtime's call, once the parent's end of stderr closes."""
+    lifeline = os.dup(2)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _send(pipe: IO[bytes], message: object) -> None:

@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 
-from bf16conv.backends.emulator.arithmetic import Arithmetic
+from bf16conv.backends.emulator.arithmetic import Arithmetics
 from bf16conv.calibration.measurements import Extremes, PartialSums, extremes
 from bf16conv.config.rules import RuleFile
 from bf16conv.conversion.build import Candidate, Fault, Range, build
@@ -64,8 +64,8 @@ def _within_range(first: Candidate, evaluator: Evaluator) -> Candidate:
 def _narrow_sums(first: Candidate) -> dict[Node, PartialSums]:
     """The nodes whose accumulator has 16 bits, on the target or on any runtime that it covers."""
     target, limit = first.options.target.at_worst, first.options.format.largest / HEADROOM
-    found = {node.id: Arithmetic.of(node, target) for node in first.model.graph.walk()}
-    narrow = (node for node in first.plan.narrow if node.id in found and not found[node.id].is_plain)
+    found = {each.node.id: each for each in map(Arithmetics(first.model, target), first.model.graph.walk())}
+    narrow = (node for node in first.plan.narrow if node.id in found and found[node.id].method)
     return {node: partial(found[node.id].largest_partial_sum, limit=limit) for node in narrow}
 
 

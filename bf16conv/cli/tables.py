@@ -20,12 +20,13 @@ from bf16conv.report.console import make_console, print_table, say
 from bf16conv.report.decisions import public_plan
 from bf16conv.report.sentences import remarks
 from bf16conv.support.collector import collector_paused
-from bf16conv.support.diagnostics import Diagnostic, note
+from bf16conv.support.diagnostics import Diagnostic, note, warning
 from bf16conv.support.errors import refuse
 from bf16conv.support.files import write_text
 from bf16conv.verify.check import Check
-from bf16conv.verify.evaluator import Evaluator
-from bf16conv.verify.verification import check_interfaces, narrow_type
+from bf16conv.verify.diagnosis import find_fallback
+from bf16conv.verify.evaluator import Evaluator, narrow_type
+from bf16conv.verify.verification import check_interfaces
 
 
 def print_decisions(path: Path, request: Request, globs: Sequence[str], precision: str | None) -> None:
@@ -56,11 +57,18 @@ def print_timings(first: Path, second: Path, request: Request, name: str, rounds
     check_interfaces(original, converted, check)
     with working(), ExitStack() as stack:
         feed = next(iter(Evaluator(original, check).batches)).feed
-        sessions = {"float32": runtime.open(original), "converted": runtime.open(converted)}
-        sessions |= {title: rival.open(original) for title, rival in runtime.rivals().items()}
+        # TF32 is how people run float32 on a GPU. OpenVINO's default is a conversion of its own, and so a rival.
+        sessions = {"float32": (runtime.in_float32() if runtime.name == "openvino" else runtime).open(original)}
+        sessions |= {"converted": runtime.open(converted)} | {
+            title: each.open(original) for title, each in runtime.rivals().items()
+        }
         runs = {title: partial(stack.enter_context(session).seconds, feed) for title, session in sessions.items()}
         timings = side_by_side(runs, rounds)
+        fallbacks = {title: find_fallback(sessions[title]) for title in ("float32", "converted")}
     said = [*runtime.speed_caveats(narrow_type(converted)), *[note("timed_on_synthetic_inputs")] * check.is_synthetic]
+    for title, fallback in fallbacks.items():
+        for each in (each for each in fallback.diagnostics() if each.severity == "warn") if fallback else ():
+            said.append(warning("timed_on_cpu", each.node, model=title, **each.figures))
     rows = [
         (t.name, f"{t.seconds * 1000:.3g}", f"{t.speed_up:.2f}x", f"{t.speed_up_low:.2f} to {t.speed_up_high:.2f}")
         for t in timings

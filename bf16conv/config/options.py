@@ -10,7 +10,7 @@ from bf16conv.config.request import AUTO, CHOICES, Choices, Request
 from bf16conv.config.rule_files import read_rules
 from bf16conv.config.rules import Globs, RuleFile
 from bf16conv.config.target_lint import dead_entries
-from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, TARGETS, Target, load_target
+from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, TARGETS, Target, load_target, split_settings
 from bf16conv.numerics.formats import FORMATS, Format
 from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import Error, suggest
@@ -46,7 +46,7 @@ class Options:
         return self.choices.narrow_all_io or Globs(self.choices.narrow_io).match([name])
 
     def files(self) -> list[Path]:
-        return [*self.user.files, Path(self.choices.target)]
+        return [*self.user.files, Path(split_settings(self.choices.target)[0])]
 
     def with_measured(self, measured: RuleFile) -> "Options":
         """With what a run has shown, as if it came from one more rule file."""
@@ -67,9 +67,13 @@ def resolve_options(request: Request) -> Options:
             raise Error(f"unknown {name} {chosen[name]!r}.{hint}")
     choices = Choices(**chosen)
     target = load_target(choices.target)
-    doubts = () if choices.target in TARGETS else tuple(dead_entries(target, choices.target))
-    engine = (request.engine or "").partition(",")[0]
+    table, (engine, _) = split_settings(choices.target)[0], split_settings(request.engine or "")
+    doubts = () if table in TARGETS else tuple(dead_entries(target, table))
     runtime = load_target(engine) if choices.target == ANY_RUNTIME and engine in RUNTIMES else target
+    if not (request.dtype or "dtype" in user.options):
+        choices = replace(choices, dtype=runtime.types[0])
+    if choices.dtype != AUTO and (better := target.other_type(choices.dtype)):
+        raise Error(f"{target.name} has no {choices.dtype} arithmetic; use --dtype {better}, which is its default")
     if choices.dtype == AUTO and len(runtime.types) == 1:
         choices = replace(choices, dtype=runtime.types[0])
         doubts += (note("only_one_type", dtype=choices.dtype, target=runtime.name),)

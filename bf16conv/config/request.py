@@ -56,14 +56,18 @@ class Choices:
 
     dtype: str = _option(
         kinds.NAME,
-        "The 16-bit type; auto tries both and keeps the better.",
+        "The 16-bit type; auto tries both and keeps the better. A target with only one gets that.",
         unset="",
         default="bfloat16",
         values=(*DTYPES, AUTO),
     )
     preset: str = _option(kinds.NAME, "Which ops convert.", unset="", default="balanced", values=PRESETS)
     target: str = _option(
-        kinds.NAME_OR_FILE, f"The runtime: {', '.join(TARGETS)}.", "NAME|FILE", unset="", default=ANY_RUNTIME
+        kinds.NAME_OR_FILE,
+        f"The runtime: {', '.join(TARGETS)}. If you open it with TF32 or the like off, add that as ,KEY=VALUE.",
+        "NAME|FILE",
+        unset="",
+        default=ANY_RUNTIME,
     )
     keep_fp32: tuple[Selector, ...] = _option(
         kinds.SELECTORS, "Keep these node ids, ops or idioms in float32; id:NAME is just that node.", "GLOB"

@@ -25,7 +25,7 @@ from bf16conv.config.schema import (
     check_table,
     read_version,
 )
-from bf16conv.config.targets import TARGETS
+from bf16conv.config.targets import TARGETS, split_settings
 from bf16conv.support.errors import Error, suggest
 from bf16conv.support.files import StrPath
 
@@ -145,7 +145,8 @@ def _read(path: Path, label: str) -> RuleFile:
         content = RuleFile(files=[path], measured=table.get("measured", False))
         with _inside("options"):
             content.options = check_table(table.get("options", {}), _OPTIONS)
-        if content.options.get("target", "onnx") not in TARGETS and (path.parent / content.options["target"]).is_file():
+        name, _ = split_settings(content.options.get("target", "onnx"))
+        if name not in TARGETS and (path.parent / name).is_file():
             content.options["target"] = str(path.parent / content.options["target"])
         for number, entry in enumerate(table.get("rule", []), 1):
             with _inside(f"rule {number}"):

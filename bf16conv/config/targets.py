@@ -1,7 +1,8 @@
-"""The target table format, version 1: which kernels a runtime has, and how they compute."""
+"""Target tables: which kernels a runtime has, and how they compute."""
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -28,6 +29,7 @@ RUNTIMES = ("ort-cpu", "ort-cuda", "tensorrt", "openvino", "ort-webgpu", "ort-ar
 ANY_RUNTIME = "onnx"
 TARGETS = (ANY_RUNTIME, *RUNTIMES)
 
+FORMAT_VERSION = 2
 _TYPES = ("bfloat16", "float16")
 _TARGET = {
     "version": NUMBER,
@@ -45,7 +47,8 @@ _TARGET = {
     "refuses": TABLES,
     "converts_widened": FLAG,
     "covers": TEXTS,
-    "tf32_switch": TEXT,
+    "loads_on": TEXTS,
+    "float32": TABLE,
     "arithmetic": TABLES,
     "kernels": TABLE,
 }
@@ -53,6 +56,7 @@ _REFUSAL = {"what": TEXT, "op": TEXTS, "types": TEXTS, "attribute": TEXT, "value
 _REFUSAL |= dict.fromkeys(("input", "computed_input", "unstored_input", "output"), NUMBER) | {"opsets": RANGE}
 _METHOD = {"op": TEXTS, "types": TEXTS, "accumulator": TEXT, "partial_sums": NUMBER, "throughout": FLAG}
 _METHOD |= {"starts_at_bias": FLAG, "evidence": TEXT, "source": TEXT}
+_FLOAT32 = {"computed_in": TEXT, "setting": TEXT, "default": TEXT, "off": TEXT, "how": TEXT}
 _KERNEL = {"opsets": RANGE, "types": TABLE}
 
 
@@ -89,6 +93,18 @@ class Method:
     throughout: bool = False  # every step of an activation is rounded
 
 
+@dataclass(frozen=True, kw_only=True)
+class Float32Default:
+    """What a runtime does to float32 nodes, unless its user turns that off with `setting`=`off`."""
+
+    # "tf32" rounds the operands of products. "bfloat16" rounds every node, but the light ones that lead to an output.
+    computed_in: str
+    setting: str
+    default: str
+    off: str
+    how: str  # to open a file with it turned off
+
+
 @dataclass(frozen=True, eq=False)
 class Target:
     name: str
@@ -107,8 +123,19 @@ class Target:
     converts_widened: bool = False  # an op that it computes in float32 anyway may still be given 16-bit tensors
     methods: tuple[Method, ...] = ()
     covers: tuple["Target", ...] = ()  # on which a conversion must be safe too
-    tf32_switch: str | None = None  # how to turn TF32 off, if float32 products use it by default
-    uses_tf32: bool = False  # in this emulation
+    loads_on: tuple["Target", ...] = ()  # whose kernels a conversion keeps to, where that costs little
+    float32: Float32Default | None = None
+    keeps_float32: bool = False  # the user has turned that default off
+
+    @property
+    def float32_in(self) -> str | None:
+        """What the runtime computes float32 nodes in, as this user opens it, if not in float32."""
+        return self.float32.computed_in if self.float32 and not self.keeps_float32 else None
+
+    @property
+    def suffix(self) -> str:
+        """The user's setting, as it follows the target's name."""
+        return f",{self.float32.setting}={self.float32.off}" if self.float32 and self.keeps_float32 else ""
 
     def method(self, kind: str, type_name: str) -> Method | None:
         return next((method for method in self.methods if kind in method.op and type_name in method.types), None)
@@ -161,8 +188,25 @@ class Target:
         return own or bool(self.fallback and self.fallback.runs(kind, since, types))
 
 
+def split_settings(text: str) -> tuple[str, dict[str, str]]:
+    """Reads NAME,KEY=VALUE,... as a target or an engine is written."""
+    name, *settings = re.split(r",\s*(?=[\w.]+=)", text)
+    return name, dict(setting.split("=", 1) for setting in settings)
+
+
 def load_target(source: StrPath) -> Target:
-    name = os.fspath(source)
+    name, settings = split_settings(os.fspath(source))
+    target = _load_table(name)
+    for key, value in settings.items():
+        known = target.float32
+        if not known or key.lower() != known.setting.lower() or value.lower() not in {known.default, known.off}:
+            only = f"only {known.setting}={known.off}" if known else "no setting"
+            raise Error(f"the target {target.name} takes {only}, not {key}={value}")
+        target = replace(target, keeps_float32=value.lower() == known.off)
+    return target
+
+
+def _load_table(name: str) -> Target:
     if name in TARGETS:
         return _built_in(name)
     if not os.path.exists(name):
@@ -186,7 +230,8 @@ def _built_in(name: str) -> Target:
 
 
 def _check(table: Any) -> None:
-    read_version(table, newest=1)
+    if read_version(table, FORMAT_VERSION) == 1 and isinstance(how := table.pop("tf32_switch", None), str):
+        table["float32"] = {"computed_in": "tf32", "setting": "tf32", "default": "1", "off": "0", "how": how}
     check_table(table, _TARGET, required=["name", "source", "max_opset"])
     if table.get("fallback", RUNTIMES[0]) not in RUNTIMES:
         raise Error(f"'fallback' must be one of {', '.join(RUNTIMES)}")
@@ -195,8 +240,14 @@ def _check(table: Any) -> None:
     check_table(table.get("computes_in", {}), dict.fromkeys(_TYPES, TEXT))
     for refusal in table.get("refuses", ()):
         check_table(refusal, _REFUSAL, required=["what"])
-    if unknown := set(table.get("covers", ())) - set(RUNTIMES):
-        raise Error(f"'covers' names {min(unknown)!r}; use any of {', '.join(RUNTIMES)}")
+    for key in ("covers", "loads_on"):
+        if unknown := set(table.get(key, ())) - set(RUNTIMES):
+            raise Error(f"{key!r} names {min(unknown)!r}; use any of {', '.join(RUNTIMES)}")
+    if "float32" in table and check_table(table["float32"], _FLOAT32, _FLOAT32)["computed_in"] not in {
+        "tf32",
+        "bfloat16",
+    }:
+        raise Error('\'computed_in\' must be "tf32" or "bfloat16"')
     for entry in table.get("arithmetic", ()):
         method = Method(**check_table(entry, _METHOD, required=["op", "types", "evidence"]))
         if method.evidence not in {"measured", "read"}:
@@ -230,5 +281,6 @@ def _target(table: dict[str, Any]) -> Target:
         converts_widened=table.get("converts_widened", False),
         methods=tuple(Method(**entry) for entry in table.get("arithmetic", ())),
         covers=tuple(map(_built_in, table.get("covers", ()))),
-        tf32_switch=table.get("tf32_switch"),
+        loads_on=tuple(map(_built_in, table.get("loads_on", ()))),
+        float32=Float32Default(**table["float32"]) if "float32" in table else None,
     )

@@ -17,7 +17,7 @@ from bf16conv.conversion.rewrite.fences import fence_norms
 from bf16conv.ir.graph import Model
 from bf16conv.ir.inference import infer_types
 from bf16conv.support.collector import collector_paused
-from bf16conv.support.diagnostics import Diagnostic, note, warning
+from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import Error
 
 _log = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ class Candidate:
         format, target, found = self.options.format, self.options.target, [*self.said, *self.learned]
         if target.note:
             found.append(note("target_note", text=target.note))
-        if better := target.other_type(format.name):
-            found.append(warning("no_such_arithmetic", target=target.name, dtype=format.name, better=better))
+        if target.float32 and target.keeps_float32:
+            found.append(note("open_with", target=target.name, how=target.float32.how))
         if not format.has_full_range and self.ranges is None and self.plan.narrow and not self.options.user.measured:
             found.append(note("ranges_unmeasured", dtype=format.name))
         return tuple(found)
@@ -81,7 +81,11 @@ def build(source: Model | Preparer, options: Options) -> Candidate:
         fence_norms(model, norms, options.format, partial(can_reshape, options.target, model.opset))
         _check_types(model)
     _log.info("rewrite: %d values are %s, and every type checks", len(plan.types.values), options.format)
-    made_with = {"version": __version__, "dtype": options.format.name, "target": options.target.name}
+    made_with = {
+        "version": __version__,
+        "dtype": options.format.name,
+        "target": options.target.name + options.target.suffix,
+    }
     model = replace(model, target=options.target, metadata={f"bf16conv.{key}": text for key, text in made_with.items()})
     return Candidate(model, options, analysis, plan, (*prepared.diagnostics, *plan.diagnostics), preparer)
 

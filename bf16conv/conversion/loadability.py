@@ -37,6 +37,20 @@ def what_stops(model: Model, opset_before: int, targets: Iterable[Target], forma
         yield min((*lacking, *refused), key=lambda stop: stop.target_helps, default=None)
 
 
+def moved_to_cpu(model: Model, opset_before: int, target: Target, format: Format) -> tuple[str, ...]:
+    """Lists the ops that the device ran in the original, and now leaves to its fallback."""
+    found = set()
+    for node in model.graph.walk() if target.fallback else ():
+        new, old = model.signature(node), standard_signature(node.domain, node.op, opset_before)
+        if (
+            new
+            and not node.inserted
+            and not target.has_kernel(node.kind, new.since, types := kernel_types(node, new, format))
+        ):
+            found.update([node.op] * target.has_kernel(node.kind, (old or new).since, dict.fromkeys(types, "float")))
+    return tuple(sorted(found))
+
+
 def can_reshape(target: Target, opset: int, value: Value) -> bool:
     types = {"T": value.format.name if value.format else "float"}
     signatures = {op: standard_signature("", op, opset) for op in ("Shape", "Reshape")}

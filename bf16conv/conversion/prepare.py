@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bf16conv.config.options import Options
 from bf16conv.config.rule_files import check_spelling
@@ -45,7 +45,7 @@ class Preparer:
     def __init__(self, original: Model, options: Options) -> None:
         """`original` stays as it is. Later options may differ from these only in what a rule file adds."""
         check_spelling(options.user, {name for n in original.graph.walk() for name in (n.op, n.kind, *n.origin_ops)})
-        self.original, model = original, _at_one_opset(original)
+        self.original, model = original, _at_one_opset(replace(original, target=None))
         if (wide := widened(model, _replanned(model, options.format))) is not model:
             _log.info("widen: the model's own 16-bit tensors are float32 now")
         self._first = Analysis(wide, options)

@@ -8,7 +8,7 @@ from pathlib import Path
 from bf16conv.config.request import CHOICES, Selector
 from bf16conv.config.rule_files import to_toml
 from bf16conv.config.rules import PlacedRule, Rule, RuleFile
-from bf16conv.config.targets import TARGETS
+from bf16conv.config.targets import TARGETS, split_settings
 from bf16conv.conversion.build import Candidate
 from bf16conv.ir.graph import Node
 from bf16conv.ir.selectors import EXACT
@@ -32,7 +32,7 @@ def rules_as_text(converted: Candidate, folder: Path) -> str:
     for name, spec in CHOICES.items():
         if (chosen := getattr(options.choices, name)) and (chosen != spec.default or name == "dtype"):
             saved[name] = as_text(chosen) if spec.kind.form == "list" else chosen
-    if options.choices.target not in TARGETS:
+    if split_settings(options.choices.target)[0] not in TARGETS:
         saved["target"] = os.path.relpath(options.choices.target, folder)
     measured = options.user.measured or converted.ranges is not None
     return to_toml(replace(options.user, rules=rules, options=saved, measured=measured))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from bf16conv.config.targets import RUNTIMES, load_target
 from bf16conv.conversion.build import Candidate, Range, build
 from bf16conv.conversion.headroom import Headroom, headroom
-from bf16conv.conversion.loadability import what_stops
+from bf16conv.conversion.loadability import moved_to_cpu, what_stops
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import FLOAT, Model, Node, present
 from bf16conv.ir.ops import CASTS, HEAVY, SHAPE_READERS
@@ -43,6 +43,8 @@ class RuntimeFit:
     refusal: str | None = None  # the installed version's words
     timed_out_after: float | None = None  # seconds, if the installed version neither loaded nor refused it in time
     slowed_by: tuple[str, ...] = ()  # ops that we wrote, and that it runs slowly
+    on_cpu: tuple[str, ...] = ()  # ops that the conversion moves from its device to the CPU
+    needs_cpu: str | None = None  # without which it is far slower than the original
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,8 +119,7 @@ def narrow_share(converted: Candidate, measured: MultiplyAdds | None = None) -> 
     if len(narrow) in {0, len(heavy)}:
         return len(narrow) / len(heavy) if heavy else None
     if measured is None:
-        estimate = Estimate(converted.model)
-        return estimate.multiply_adds(narrow) / max(estimate.multiply_adds(heavy), 1)
+        return Estimate(converted.model).share(narrow, converted.model)
     return sum(measured.get(node.id, 0) for node in narrow) / max(sum(measured.get(node.id, 0) for node in heavy), 1)
 
 
@@ -161,6 +162,8 @@ def _runtimes(converted: Candidate) -> Iterator[RuntimeFit]:
             needs_dtype=runtime.other_type(format.name) if stop and stop.target_helps else None,
             compute_capability=runtime.compute_capability.get(format.name) if is_narrow else None,
             slowed_by=tuple(sorted(runtime.slow & written)),
+            on_cpu=() if stop else moved_to_cpu(model, converted.original.opset, runtime, format),
+            needs_cpu=runtime.computes_in.get(format.name) if is_narrow and runtime.name == "openvino" else None,
         )
 
 

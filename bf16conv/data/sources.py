@@ -76,9 +76,11 @@ def from_function(text: str) -> Iterable[Any]:
 
 def replayable(data: Any) -> Any:
     """Reads an iterator, a reader or a loader now, since it may give its batches only once, or others the next time."""
-    if isinstance(data, str | os.PathLike | Mapping | list | tuple | Replay):
-        return data
-    return Replay(map(own_copy, _iterated(data)))
+    return data if is_replayable(data) else Replay(map(own_copy, _iterated(data)))
+
+
+def is_replayable(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike | Mapping | list | tuple | Replay)
 
 
 def _iterated(data: Any) -> Iterable[Any]:

@@ -13,7 +13,6 @@ from bf16conv.config.request import Request
 from bf16conv.folders import earlier
 from bf16conv.folders.clients import client_notes
 from bf16conv.folders.each_model import Members, gather, listing, load_all
-from bf16conv.folders.earlier import our_files
 from bf16conv.folders.layout import Contents, contents, is_float32, kept_names, locations, names_beside, variants
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import Draft
@@ -102,8 +101,6 @@ def _add_beside(folder: Path, held: Contents, request: Request, publication: Pub
     written = [folder / name.with_name(file) for name in models for file in (results[name].name, *data[name].all())]
     check_destinations(request, [*inputs, *(folder / name for name in held.others)], None, written)
     drafts = {name: publication.add_model(folder / results[name], inputs, data[name]) for name in models}
-    for draft in drafts.values():
-        _check_replaceable(draft)
     reports = {results[name]: report for name, report in members.deliver(drafts, publication).items()}
     on_clients = (each for name in models for each in client_notes(models[name], drafts[name]))
     return gather(folder, folder, reports, (*listing("variants_passed_over", passed_over), *on_clients), request)
@@ -135,11 +132,3 @@ def _copy(source: Path, destination: Path) -> None:
             destination.chmod(destination.stat().st_mode | runs)
     except OSError as error:
         raise Error(f"{source}: cannot be copied: {error.strerror or error}") from error
-
-
-def _check_replaceable(draft: Draft) -> None:
-    ours = our_files(draft.final)
-    for file in (draft.final, *(draft.final.with_name(name) for name in draft.data.all())):
-        is_unread_chunk = ours and file.is_file() and not file.stat().st_size
-        if os.path.lexists(file) and Path(os.path.realpath(file)) not in ours and not is_unread_chunk:
-            raise Error(f"{file}: is there already, and bf16conv did not write it; move it away first")

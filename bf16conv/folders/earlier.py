@@ -1,6 +1,5 @@
 """Tells an earlier result from anything else, since nothing else may be replaced."""
 
-import hashlib
 import json
 import os
 from collections.abc import Collection, Iterable
@@ -8,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from bf16conv.config.rules import Globs
-from bf16conv.ir.io.load import load
+from bf16conv.ir.io.seal import our_files, why_not_ours
 from bf16conv.support.errors import Error
-from bf16conv.support.files import check_folder
+from bf16conv.support.files import check_folder, sha256_of
 
-# A converted model says itself that we wrote it. This lists a result's other files, each with its SHA-256.
+# A converted model has a seal of its own. This lists a result's other files, each with its SHA-256.
 RECORD = Path(".bf16conv.json")
 _LITTER = Globs([".DS_Store", "._*", "Thumbs.db", "desktop.ini"])  # of file managers
 
@@ -43,28 +42,23 @@ def check_replaceable(destination: Path, models: Collection[Path], reports: Coll
             return False
         if file in ours or name in reports or _LITTER.match([name.name]) or (name == RECORD and converted):
             return True
-        return name.as_posix() in digests and digests[name.as_posix()] == _digest(file)
+        return name.as_posix() in digests and digests[name.as_posix()] == sha256_of(file)
 
     for file in sorted(real.rglob("*")):
         if (file.is_symlink() or not file.is_dir()) and not is_replaceable(name := file.relative_to(real)):
+            models_first = (each for each in converted if (real / each).is_file() and real / each not in ours)
+            name = next(models_first, name)
+            why = why_not_ours(real / name)
             raise Error(
-                f"{destination}: holds {name}, which would be lost: it is not as bf16conv wrote it; give a new folder"
+                f"{destination}: holds {name}, which would be lost: {why}; give a new folder, or delete this one"
             )
-
-
-def our_files(path: Path) -> list[Path]:
-    """The real paths of a model and its data, if we converted it."""
-    with suppress(Error):
-        if os.path.isfile(path) and (model := load(path, in_place=True)).made_with("version"):
-            return [file.resolve() for file in model.files()]
-    return []
 
 
 def write_record(folder: Path, models: Iterable[Path], others: Iterable[Path]) -> None:
     record = {
         "format_version": 1,
         "converted": [name.as_posix() for name in models],
-        "sha256": {name.as_posix(): _digest(folder / name) for name in others},
+        "sha256": {name.as_posix(): sha256_of(folder / name) for name in others},
     }
     (folder / RECORD).write_text(json.dumps(record, indent=1) + "\n")
 
@@ -74,8 +68,3 @@ def _read_record(folder: Path) -> tuple[list[Path], dict[str, str]]:
         record = json.loads((folder / RECORD).read_bytes())
         return [*map(Path, record["converted"])], dict(record["sha256"])
     return [], {}
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -135,6 +135,11 @@ class Estimate:
     def multiply_adds(self, nodes: Iterable[Node]) -> int:
         return sum(estimated_multiply_adds(node, self._shapes) for node in nodes)
 
+    def share(self, nodes: Iterable[Node], model: Model) -> float:
+        """Of all the model's multiply-adds."""
+        heavy = {node for node in model.graph.walk() if node.kind in HEAVY}
+        return self.multiply_adds(heavy.intersection(nodes)) / max(self.multiply_adds(heavy), 1)
+
     def most_multiply_adds(self, node: Node) -> int:
         """With room for a wrong guess, if inference lost some of the node's sizes."""
         is_known = all(None not in self._shapes.get(value, (None,)) for value in present(node.outputs))

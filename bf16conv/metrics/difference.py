@@ -38,6 +38,7 @@ class OutputError:
     lost_inf: int
     lost_nan: int
     old_non_finite: int
+    uncompared: int  # of those, all but -Inf, which is a mask
     shape_change: str | None
     type_change: str | None
     worst_batch: str | None
@@ -89,9 +90,8 @@ class Difference:
         self._interior, self._closeness, self._classes = interior, closeness, classes
         self._parts = None if interior else Parts(classes)
         self.reference, self.other = Moments(), Moments()
-        self.elements = self.compared = self.new_nan = self.new_inf = self.lost_inf = self.lost_nan = (
-            self.old_non_finite
-        ) = 0
+        self.elements = self.compared = self.old_non_finite = self._uncompared = 0
+        self.new_nan = self.new_inf = self.lost_inf = self.lost_nan = 0
         self.noise = self._product = self._absolute = self._largest = 0.0
         self._not_close = self._rows = self._top1 = 0
         self.overflows = 0  # new infinities that were no mask
@@ -218,6 +218,7 @@ class Difference:
         self.lost_inf += int(np.count_nonzero(np.isinf(a) & (a != b) & ~np.isnan(b) & ~masked))
         self.lost_nan += int(np.count_nonzero(np.isnan(a) & ~np.isnan(b)))
         self.old_non_finite += int(np.count_nonzero(~finite))
+        self._uncompared += int(np.count_nonzero(~finite & ~np.isneginf(a)))
         kept = finite & np.isfinite(b) & ~masked
         return a[kept], b[kept]
 
@@ -263,6 +264,7 @@ class Difference:
             lost_inf=self.lost_inf,
             lost_nan=self.lost_nan,
             old_non_finite=self.old_non_finite,
+            uncompared=self._uncompared,
             shape_change=self.shape_change,
             type_change=self.type_change,
             parts=self._parts.worst() if self._parts else (),

@@ -115,8 +115,9 @@ def is_real(dtype: np.dtype[Any]) -> bool:
 
 def to_tf32(values: Array) -> Array:
     """float32's range, with float16's 11 significant bits."""
-    fraction, exponent = np.frexp(values)
-    return np.asarray(np.ldexp(np.rint(fraction * 2**11), exponent - 11), values.dtype)
+    bits = np.asarray(values, np.float32).view(np.uint32)
+    rounded = (bits + np.uint32(0xFFF) + ((bits >> 13) & 1)) & np.uint32(0xFFFFE000)  # to nearest, ties to even
+    return np.where(np.isnan(values), values, rounded.view(np.float32))
 
 
 def _rounded_to_float16(values: Array) -> Array:

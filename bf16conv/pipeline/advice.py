@@ -10,8 +10,9 @@ from bf16conv.calibration.overflow import fit_to_ranges
 from bf16conv.config.kinds import PLACEHOLDERS
 from bf16conv.config.options import Options, default_output
 from bf16conv.config.request import AUTO, EVERY_OUTPUT, Request
+from bf16conv.config.targets import ANY_RUNTIME, load_target
 from bf16conv.conversion.build import build
-from bf16conv.ir.graph import IN_MEMORY
+from bf16conv.ir.graph import IN_MEMORY, Model
 from bf16conv.numerics.formats import FORMATS
 from bf16conv.pipeline.attempts import TypeTried, verify_or_explain
 from bf16conv.report.data import FolderData, NextStep, ReportData
@@ -22,6 +23,7 @@ from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import ExecutionError
 from bf16conv.verify.evaluator import Evaluator
 from bf16conv.verify.findings import WARN_ABOVE
+from bf16conv.verify.verification import Verification
 
 
 def try_alternatives(last: Attempt, evaluator: Evaluator, options: Options) -> Attempt:
@@ -31,6 +33,9 @@ def try_alternatives(last: Attempt, evaluator: Evaluator, options: Options) -> A
         return last
     with suppress(ExecutionError):  # nobody asked for these runs
         checked = try_fixes(checked, result, evaluator)
+        if checked.synthetic:  # the next step is to give data
+            return replace(last, verification=checked)
+        checked = try_setting(checked, result.model, evaluator)
         if checked.is_inaccurate and (result.options.choices.narrow_all_io or result.options.choices.narrow_io):
             # With every node in float32, what is left is the error of the interface, which no choice of nodes mends.
             bare = build(result.preparer, result.options.choosing(keep_fp32=("*",), force_narrow=()))
@@ -38,32 +43,43 @@ def try_alternatives(last: Attempt, evaluator: Evaluator, options: Options) -> A
             too_much = not evaluator.judge(alone).is_accurate
             result = result.saying(note("interface_error", rel_l2=alone.error, too_much=too_much))
         others = [name for name in options.types if name != result.options.format.name]
-        risks_overflow = checked.synthetic and checked.verdict != "fail" and result.options.format.has_full_range
-        if checked.is_inaccurate and others and not (risks_overflow or options.chooses_type or last.tuning):
-            other = _try_type(evaluator, options.choosing(dtype=others[0]))
+        if checked.is_inaccurate and others and not (options.chooses_type or last.tuning):
+            tried = _try_type(evaluator, options.choosing(dtype=others[0]))
+            other, elsewhere = TypeTried.of([tried]), tried.verification.said("float16_sums")
             if other.passes and other.work >= TypeTried.of([last]).work - BUDGET:
                 figures = {"dtype": other.dtype, "rel_l2": other.rel_l2, "share": other.narrow_share}
+                figures |= (
+                    {"names": elsewhere.figures["names"], "error": elsewhere.figures["error"]} if elsewhere else {}
+                )
                 result = result.saying(note("other_type_passes", None, **figures))
     return replace(last, candidate=result, verification=checked)
 
 
-def _try_type(evaluator: Evaluator, options: Options) -> TypeTried:
+def try_setting(checked: Verification, model: Model, evaluator: Evaluator) -> Verification:
+    """Notes if a model that misses would pass with the runtime told to leave its float32 nodes alone."""
+    if checked.is_inaccurate and evaluator.check.rereads and (target := model.target) and target.float32_in:
+        found = evaluator.try_model(replace(model, target=(target := replace(target, keeps_float32=True))))
+        if evaluator.judge(found).is_accurate:
+            return checked.saying(note("setting_passes", rel_l2=found.error, setting=target.suffix[1:]))
+    return checked
+
+
+def _try_type(evaluator: Evaluator, options: Options) -> Attempt:
     """Ranges cost another run of the original, so they are measured only if float16 fails without them."""
     plain = build(evaluator.original, options)
     attempt = Attempt(plain, verify_or_explain(evaluator, plain.model))
     if attempt.verification.is_inaccurate and (fitted := fit_to_ranges(plain, evaluator)).model is not plain.model:
         attempt = Attempt(fitted, verify_or_explain(evaluator, fitted.model))
-    return TypeTried.of([attempt])
+    return attempt
 
 
 def advise(report: ReportData | FolderData, request: Request) -> NextStep | None:
     """Gives None if there is nothing to mend, or only a finding that says itself what to do."""
     reports = report.all
     inaccurate = [each for each in reports if each.verification.is_inaccurate]
-    unusable = next((each for each in reports if each.said("no_such_arithmetic")), None)
     if any(each.verification.blames_the_runtime for each in reports):
         return _say("try_another_runtime")
-    if not (worst := unusable or min(inaccurate, key=lambda each: not each.verification.gate.limits, default=None)):
+    if not (worst := min(inaccurate, key=lambda each: not each.verification.gate.limits, default=None)):
         return None
     checked, is_folder = worst.verification, isinstance(report, FolderData)
     if request.recorded:
@@ -83,9 +99,9 @@ def advise(report: ReportData | FolderData, request: Request) -> NextStep | None
         if not (request.narrow_all_io or request.narrow_io):
             return _say("widen_in_rule_file")
         request = replace(request, narrow_all_io=False, narrow_io=())
-    why, changed = (None if widens else _other_type(worst, inaccurate, request, source, is_folder)) or _more_float32(
-        worst, request, is_folder=is_folder, widens=widens
-    )
+    why, changed = (
+        None if widens or worst.said("setting_passes") else _other_type(worst, inaccurate, request, source, is_folder)
+    ) or _more_float32(worst, request, is_folder=is_folder, widens=widens)
     if not changed:
         return NextStep(why)
     flags = changed.flags()
@@ -105,14 +121,10 @@ def _say(code: str, **figures: Any) -> NextStep:
 def _other_type(
     worst: ReportData, inaccurate: Sequence[ReportData], request: Request, source: str, is_folder: bool
 ) -> tuple[Diagnostic, Request] | None:
-    if lacking := worst.said("no_such_arithmetic"):
-        why, dtype = note("use_its_type", target=lacking.figures["target"]), lacking.figures["better"]
-    elif (said := worst.said("other_type_passes")) and all(each.said(said.code) for each in inaccurate):
-        # A folder's other models were not tried.
-        why = note("try_both_types" if is_folder else "use_other_type", None, **said.figures)
-        dtype = AUTO if is_folder else said.figures["dtype"]
-    else:
+    if not (said := worst.said("other_type_passes")) or not all(each.said(said.code) for each in inaccurate):
         return None
+    why = note("try_both_types" if is_folder else "use_other_type", None, **said.figures)
+    dtype = AUTO if is_folder else said.figures["dtype"]  # a folder's other models were not tried
     usual = worst.conversion and default_output(Path(source), FORMATS[worst.conversion.dtype])
     if request.output in {None, usual} and not request.beside:
         is_taken = not is_folder and default_output(Path(source), FORMATS[dtype]).exists()
@@ -124,7 +136,14 @@ def _more_float32(
     worst: ReportData, request: Request, *, is_folder: bool, widens: bool
 ) -> tuple[Diagnostic, Request | None]:
     checked, made, tuning = worst.verification, worst.conversion, worst.tuning
-    if not made and worst.said("float16_overflow") and not checked.synthetic:
+    if checked.synthetic:
+        return note("give_data"), replace(request, data=(object(),), shapes={}, dims={})
+    target = request.target or checked.target or ""
+    if setting := worst.said("setting_passes"):
+        return note("use_setting", None, **setting.figures), replace(
+            request, target=f"{target},{setting.figures['setting']}"
+        )
+    if not made and worst.said("float16_overflow"):
         return note("measure_ranges"), request
     if (fix := worst.said(FIX_PASSES)) and not (is_folder or tuning):
         kept = (*request.keep_fp32, *fix.figures["keep_fp32"])
@@ -135,6 +154,9 @@ def _more_float32(
         return note("tune_unforced"), tuned
     if tuning and tuning.was_cut_short:
         return note("tune_longer"), tuned
+    if (runtime := load_target(target or ANY_RUNTIME)).float32_in == "bfloat16":  # it would narrow all that is kept
+        suffix = replace(runtime, keeps_float32=True).suffix
+        return note("tune_with_setting", setting=suffix[1:]), replace(tuned, target=target + suffix)
     if not tuning or widens:
         return note("tune"), tuned
     if made and made.dtype != "float16" and "float16" in made.types and not worst.said("type_chosen"):

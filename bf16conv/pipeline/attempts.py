@@ -11,6 +11,7 @@ from bf16conv.config.options import Options
 from bf16conv.conversion.build import Candidate, build
 from bf16conv.conversion.summary import narrow_share, narrow_weight_share, why_unchanged
 from bf16conv.ir.graph import Model
+from bf16conv.ir.io.seal import SEAL_BYTES
 from bf16conv.ir.io.single_file import encode
 from bf16conv.numerics.formats import FORMATS
 from bf16conv.search.mending import mend
@@ -98,7 +99,7 @@ class TypeTried:
             passes=verdict in {"pass", "warn"} and not any(checked.is_inaccurate for checked in checks),
             rel_l2=max((each.comparison.error for each in checks if each.comparison.outputs), default=None),
             narrow_share=min((share for share in map(_share, attempts) if share is not None), default=None),
-            size=sum(encode(each.candidate.model).length for each in attempts),
+            size=sum(encode(each.candidate.model).length + SEAL_BYTES for each in attempts),
             hardware=options.target.computes_in.get(options.format.name),
             searched=searched,
         )

@@ -4,7 +4,7 @@ The command, the Python functions and each model of a folder all go through `cho
 """
 
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import Draft
 from bf16conv.pipeline.advice import advise, try_alternatives
 from bf16conv.pipeline.attempts import choose_type, first_plan, improve, try_in_memory, verify_or_explain
-from bf16conv.pipeline.load_check import Load, try_target, with_load
+from bf16conv.pipeline.load_check import Load, trying_target, with_load
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import ReportData
 from bf16conv.report.reasons import reason_text
@@ -41,7 +41,7 @@ def convert_file(path: Path, request: Request) -> ReportData:
     named = request.output or (None if options.chooses_type else default_output(path, options.format))
     check_destinations(request, inputs, named)
     with Publication(request) as publication:
-        draft = publication.add_model(named, inputs) if named else None
+        draft = publication.add_model(named, inputs, is_named=bool(request.output)) if named else None
         plan = choose_plan(evaluator, options)
         if not draft:  # its name says the type that won
             check_destinations(request, inputs, output := default_output(path, candidate_of(plan).options.format))
@@ -97,7 +97,7 @@ class _Writer:
     def __init__(self, evaluator: Evaluator, draft: Draft) -> None:
         self._evaluator, self._draft = evaluator, draft
         self.written: object = None
-        self.files: list[Path] = []
+        self.files: dict[Path, str] = {}  # with their SHA-256
         self.load: Load | None = None
 
     def write(self, candidate: Candidate) -> None:
@@ -108,12 +108,11 @@ class _Writer:
         self.write(candidate)
         reopened = self._draft.open(candidate.options.user.ops)
         reopened.target = candidate.options.target
-        with ThreadPoolExecutor(1) as pool:
-            trying = try_target(reopened, self._evaluator, pool)
+        with trying_target(reopened, self._evaluator) as loads:
             checked = verify_or_explain(self._evaluator, reopened, layers=layers)
-            self.load = trying.result() if trying else None
+        self.load = next(iter(loads), None)
         return Attempt(candidate, checked)
 
 
-def _size(files: list[Path]) -> int:
+def _size(files: Iterable[Path]) -> int:
     return sum(file.stat().st_size for file in files)

@@ -1,17 +1,18 @@
 """Compares a model with one that is converted already, or with its recorded outputs."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from bf16conv.backends.emulator.engine import KERNEL_SOURCES
 from bf16conv.config.options import Options, resolve_options
 from bf16conv.config.request import Request
 from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.summary import summarise
+from bf16conv.data.sources import is_replayable
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.load import load
-from bf16conv.pipeline.advice import advise
+from bf16conv.pipeline.advice import advise, try_setting
 from bf16conv.pipeline.attempts import first_plan
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import ReportData
@@ -34,9 +35,9 @@ def diff_files(original: Path, converted: Path | None, request: Request) -> Repo
 
 
 def check_for_diff(request: Request) -> Check:
-    """The batches stream, unless they are to be saved, or fixes are to be tried on them."""
-    tries_fixes = (request.layers or request.has("html")) and not any(isinstance(d, Iterator) for d in request.data)
-    return Check.of(request, rereads=tries_fixes or request.has("save_inputs"))
+    """An iterator's batches stream, unless they are to be saved or may have to run on two engines."""
+    is_measured = request.engine not in {None, *KERNEL_SOURCES}
+    return Check.of(request, rereads=all(map(is_replayable, request.data)) or request.has("save_inputs") or is_measured)
 
 
 def diff_models(
@@ -47,7 +48,7 @@ def diff_models(
     if model:
         model.target = options.target if request.target else model.target
         checked = verify(evaluator, model, layers=request.layers or request.has("html"))
-        checked = _with_fixes(checked, evaluator, made)
+        checked = try_setting(_with_fixes(checked, evaluator, made), model, evaluator)
     else:
         assert request.recorded
         checked = verify_recorded(evaluator, request.recorded)

@@ -1,16 +1,18 @@
 """Tries a written model on its target, where that is installed. For other runtimes, their tables answer."""
 
-from concurrent.futures import Executor, Future
-from contextlib import suppress
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bf16conv.backends.interface import Feed
 from bf16conv.backends.registry import REAL_RUNTIMES
 from bf16conv.backends.runtime import Runtime, in_own_types
-from bf16conv.backends.worker import Crashed, TimedOut, Unavailable
+from bf16conv.backends.worker import Crashed, TimedOut, Unavailable, Worker
 from bf16conv.conversion.summary import ConversionSummary
 from bf16conv.ir.graph import Model
+from bf16conv.ir.io.save import scratch_draft
 from bf16conv.support.diagnostics import failure
 from bf16conv.support.errors import ExecutionError, brief
 from bf16conv.verify.evaluator import Evaluator
@@ -27,23 +29,40 @@ class Load:
     original: "Load | None" = None  # what it did with the original, if it refused this
 
 
-def try_target(written: Model, evaluator: Evaluator, pool: Executor) -> Future[Load | None] | None:
-    """Starts to load the file and to run one batch, so that this goes on while the model is verified."""
-    runtime = REAL_RUNTIMES.get(written.target.name if written.target else "")
+@contextmanager
+def trying_target(written: Model, evaluator: Evaluator) -> Iterator[list[Load]]:
+    """Loads the file and runs one batch while the block runs. The list has the answer afterwards, if there is one."""
+    found, runtime = list[Load](), REAL_RUNTIMES.get(written.target.name if written.target else "")
     if not (runtime and written.file and runtime.is_installed()):
-        return None
+        yield found
+        return
     feed: Feed = {}
     with suppress(ExecutionError):  # with no valid input, it is only loaded
         feed = evaluator.typical_feed()
-    path, original = written.file, evaluator.original
+    runtime, path, original, workers = (
+        runtime.for_target(written.target),
+        written.file,
+        evaluator.original,
+        [first := Worker()],
+    )
 
-    def try_both() -> Load | None:
-        found = _try(runtime, path, in_own_types(written, feed))
-        if found and found.refusal and original.path:
-            return replace(found, original=_try(runtime, original.path, feed))
-        return found
+    def try_both() -> None:
+        load = _try(runtime, path, in_own_types(written, feed), first)
+        if load and load.refusal and workers:
+            workers.append(worker := Worker())
+            with scratch_draft() as draft:
+                path_before = original.file or next(iter(draft.write(original, None)))
+                load = replace(load, original=_try(runtime, path_before, feed, worker))
+        found.extend(filter(None, [load]))
 
-    return pool.submit(try_both)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            trying = pool.submit(try_both)
+            yield found
+            trying.result()
+        finally:  # Ctrl-C must not wait for the runtime
+            while workers:
+                workers.pop().close()
 
 
 def with_load(summary: ConversionSummary, load: Load | None) -> ConversionSummary:
@@ -63,13 +82,13 @@ def with_load(summary: ConversionSummary, load: Load | None) -> ConversionSummar
     return replace(summary, runtimes=(fit,), shortfalls=shortfalls)
 
 
-def _try(runtime: Runtime, path: Path, feed: Feed) -> Load | None:
+def _try(runtime: Runtime, path: Path, feed: Feed, worker: Worker) -> Load | None:
     try:
-        machine = runtime.try_file(path, feed, _PATIENCE)
+        machine = runtime.try_file(path, feed, worker, _PATIENCE)
     except Unavailable:
         return None
     except TimedOut:
         return Load()
-    except (RuntimeError, Crashed) as error:
+    except (RuntimeError, Crashed, ValueError) as error:  # the last, if its pipe was closed to stop it
         return Load(refusal=brief(error))
     return Load(f"{machine.runtime} {machine.version}" + f", on {machine.device}" * (runtime.name == "ort-cpu"))

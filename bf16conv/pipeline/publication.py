@@ -13,6 +13,7 @@ from bf16conv.data.export import Export
 from bf16conv.data.saved_inputs import check_replaceable, save_inputs
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import DataNames, Draft, data_path, drafting
+from bf16conv.ir.io.seal import our_files, why_not_ours
 from bf16conv.report.as_json import as_json, as_text
 from bf16conv.report.data import FolderData, ReportData
 from bf16conv.support.errors import Error
@@ -51,8 +52,19 @@ class Publication(ExitStack):
         self._request = request
         self._batches: Path | None = None
 
-    def add_model(self, path: Path, inputs: Sequence[Path], data: DataNames | None = None) -> Draft:
-        return self.enter_context(drafting(path, inputs, data))
+    def add_model(
+        self, path: Path, inputs: Sequence[Path], data: DataNames | None = None, *, is_named: bool = False
+    ) -> Draft:
+        """Only a model that the user `is_named` is replaced unseen. Any other file must be as we wrote it."""
+        draft = self.enter_context(drafting(path, inputs, data))
+        if not is_named:
+            ours = our_files(path)
+            for file in (path, *map(path.with_name, draft.data.all())):
+                is_unread_chunk = ours and file.is_file() and not file.stat().st_size
+                if os.path.lexists(file) and Path(os.path.realpath(file)) not in ours and not is_unread_chunk:
+                    way = "move it away" + " or name it with -o" * (not self._request.beside)
+                    raise Error(f"{file}: is there already, and would be lost: {why_not_ours(file)}; {way}")
+        return draft
 
     def add_text(self, path: Path, text: str) -> None:
         self.enter_context(replacing(path)).write_bytes(text.encode(errors="backslashreplace"))

@@ -19,8 +19,16 @@ from bf16conv.verify.gate import Gate
 Facts = dict[str, list[str]]  # lines, by their heading
 LOADS = ("Loads on", "Should load on", "Not known for", "Not on")
 # Notes that stand elsewhere, and those that matter most if not all fit.
-_PLACED = {"type_chosen", "other_type_passes", "fix_passes"}
-_FIRST = ("synthetic_inputs", "built_in_sentences", "mended", "faster_than_float32", "float16_sums", "runtime_deviates")
+_PLACED = {"type_chosen", "other_type_passes", "fix_passes", "setting_passes"}
+_FIRST = (
+    "open_with",
+    "synthetic_inputs",
+    "built_in_sentences",
+    "mended",
+    "faster_than_float32",
+    "float16_sums",
+    "runtime_deviates",
+)
 _TITLES = {
     "ort-cpu": "ONNX Runtime on a CPU",
     "ort-cuda": "ONNX Runtime on CUDA",
@@ -166,7 +174,7 @@ def list_loads(reports: Sequence[ReportData], style: Style, names: Sequence[str]
 
 def _describe_load(fit: RuntimeFit, made: ConversionSummary, style: Style) -> tuple[str, list[str]]:
     if fit.needs_dtype:
-        return "Not on", [f"has no {made.dtype} arithmetic" * style.full, f"use --dtype {fit.needs_dtype}"]
+        return "Not on", [f"has no {made.dtype} arithmetic" * style.full, f"use --target {fit.name}"]
     if fit.stopped_by:
         obstacle = f"refused it: {fit.refusal}" if fit.stopped_by == fit.refusal else f"has no {fit.stopped_by}"
         way_out = f"use --target {fit.name}" * (fit.target_helps and fit.name != made.target)
@@ -174,6 +182,8 @@ def _describe_load(fit: RuntimeFit, made: ConversionSummary, style: Style) -> tu
     if fit.timed_out_after:
         return "Not known for", [f"the load check timed out after {fit.timed_out_after:g} seconds"]
     remarks = [f"runs our {' and '.join(fit.slowed_by)} slowly; use --target {fit.name}" * bool(fit.slowed_by)]
+    remarks += [f"its {' and '.join(fit.on_cpu)} falls back to the CPU"] * bool(fit.on_cpu)
+    remarks += [f"far slower than float32 unless on {fit.needs_cpu}"] * bool(fit.needs_cpu)
     if fit.compute_capability and (style.full or not fit.loaded_in):
         older = ", or for an older GPU such as a T4, --dtype float16" * (style.full and made.dtype != "float16")
         remarks.insert(0, f"needs compute capability {fit.compute_capability:.1f}{older}")

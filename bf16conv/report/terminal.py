@@ -54,9 +54,7 @@ def print_report(console: Console, report: ReportData | FolderData, view: View) 
 def _model(console: Console, report: ReportData, view: View) -> None:
     colour, conversion, checked = _COLOURS[report.verdict], report.conversion, report.verification
     if conversion and conversion.unchanged:
-        lacking = report.said("no_such_arithmetic")
-        why = sentence(lacking) if lacking else cause_of(conversion.unchanged)
-        say(console, f"NOTHING WAS CONVERTED: {why}", "bold yellow")
+        say(console, f"NOTHING WAS CONVERTED: {cause_of(conversion.unchanged)}", "bold yellow")
     basis = f" {wording.basis(checked)}" if report.comparison.outputs else f", {wording.ran_on(checked)}"
     say(console, _HEADLINES[report.verdict] + basis * bool(checked.machine), f"bold {colour}")
     for line in _causes(report, view):

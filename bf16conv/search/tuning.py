@@ -135,7 +135,7 @@ class _Tuner:
                 plans = Plans(base, evaluator.check.emulator, [self._feed, *small[1:]], _REASONS)
             if self._is_timed:
                 with suppress(ExecutionError):  # then the estimate stands
-                    set_seconds(plans, evaluator.trial_engine, self._feed)
+                    set_seconds(plans, self._engine.for_trials(), self._feed)
             search.run(plans.moves, prober)
         except (OutOfTime, KeyboardInterrupt) as stop:
             stopped = "time" if isinstance(stop, OutOfTime) else "interrupt"

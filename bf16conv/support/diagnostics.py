@@ -1,6 +1,6 @@
 """What a conversion or a check has to say, as data that cannot change. `report/sentences/` words each code."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NoReturn, TypeVar
 
@@ -44,9 +44,10 @@ def note(code: str, node: str | None = None, **figures: Any) -> Diagnostic:
     return Diagnostic(code, "note", node, FrozenDict(figures))
 
 
-def verdict_of(diagnostics: Iterable[Diagnostic], *, compared: bool = True) -> Verdict:
-    """Decides the verdict. If no output was `compared`, nothing has passed."""
+def verdict_of(diagnostics: Collection[Diagnostic], *, compared: bool = True) -> Verdict:
+    """Decides the verdict. If too little was `compared`, nothing has passed."""
     severities = {each.severity for each in diagnostics}
+    compared = compared and all(each.code not in {"empty_outputs", "reference_not_finite"} for each in diagnostics)
     return (
         "fail" if "fail" in severities else "unverified" if not compared else "warn" if "warn" in severities else "pass"
     )

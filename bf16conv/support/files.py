@@ -75,6 +75,16 @@ def write_text(path: StrPath, text: str, inputs: Iterable[Path]) -> None:
         draft.write_bytes(text.encode(errors="backslashreplace"))
 
 
+def sha256_of(path: Path, length: int | None = None) -> str:
+    """Hashes a file, or its first bytes."""
+    digest, left = hashlib.sha256(), path.stat().st_size if length is None else length
+    with path.open("rb") as file:
+        while left > 0 and (piece := file.read(min(left, 1 << 20))):
+            digest.update(piece)
+            left -= len(piece)
+    return digest.hexdigest()
+
+
 def _commit(stage: Path, name: str, companions: list[str]) -> None:
     """The main file leaves first and arrives last, so it is never there with another's companions."""
     folder, new, old = stage.parent, stage / "new", stage / "old"

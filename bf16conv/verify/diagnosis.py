@@ -26,7 +26,6 @@ from bf16conv.verify.gate import Gate
 RUNTIME_IS_WRONG = "runtime_wrong_in_float32"
 _FLOAT32_DIFFERS = 1e-4  # two correct float32 runs of a deep network may be this far apart
 _SUSPECT = 0.02  # an error that float16's rounding alone hardly makes
-_MATTERS = 2  # times the error without it
 _LISTED = 5
 
 
@@ -54,9 +53,7 @@ def find_fallback(session: Session) -> Fallback | None:
     found = [max((id for id in heavy if id in name), key=len, default=None) for name, op in placed if op in ops]
     share: float | None = None if None in found else 0.0
     if found and share is not None:
-        estimate = Estimate(session.model)
-        total = max(estimate.multiply_adds(heavy.values()), 1)
-        share = estimate.multiply_adds(heavy[id] for id in set(found) if id) / total
+        share = Estimate(session.model).share((heavy[id] for id in found if id), session.model)
     return Fallback(nodes=tuple(FrozenDict(node=name, op=op) for name, op in placed), share=share)
 
 
@@ -112,12 +109,11 @@ def has_float16(model: Model) -> bool:
     return any(value.format is FLOAT16 for value in model.values())
 
 
-def check_runtime(evaluator: Evaluator, found: Comparison, severity: Severity) -> Diagnostic | None:
+def check_runtime(evaluator: Evaluator, runtime: Backend, found: Comparison, severity: Severity) -> Diagnostic | None:
     """Says so if a real runtime, and not the conversion, is why a result is too far off."""
-    runtime = evaluator.check.engine
     if node := next((node for node in evaluator.original.graph.walk() if node.kind in NOISE_SOURCES), None):
         return warning("random_numbers", node.id, runtime=runtime.title)
-    control = None if found.timed_out else _rerun(evaluator, found, evaluator.reference.model, runtime)
+    control = None if found.timed_out else _rerun(evaluator, found, evaluator.reference.model, runtime.in_float32())
     if not control or control.timed_out or control.error <= _FLOAT32_DIFFERS:
         return None
     figures = FrozenDict(runtime=runtime.title, error=control.error, crash=control.crash)
@@ -126,30 +122,21 @@ def check_runtime(evaluator: Evaluator, found: Comparison, severity: Severity) -
 
 
 def check_other_arithmetic(evaluator: Evaluator, found: Comparison, converted: Model) -> Iterator[Diagnostic]:
-    """Gives second figures: the same file, emulated under an arithmetic that it may also meet."""
+    """Gives a second figure: a file with no target, emulated on the runtimes that add in float16."""
     assert converted.target
     target, nodes = converted.target, list(converted.graph.walk())
 
     def special(variant: Target) -> list[Arithmetic]:
-        return [each for node in nodes if not (each := Arithmetic.of(node, variant)).is_plain]
-
-    def under(variant: Target) -> tuple[Comparison, bool]:
-        there = _rerun(evaluator, found, replace(converted, target=variant), evaluator.check.emulator)
-        return there, not evaluator.judge(there, brief=True).is_accurate
+        return [each for node in nodes if (each := Arithmetic.of(node, variant)).method]
 
     if read := {each.node.op: None for each in special(target) if each.method and each.method.evidence == "read"}:
         yield note("rests_on_reading", target=target.name, ops=tuple(read))
     if runtimes := tuple(other.name for other in target.covers if special(other)):
         # The model may never run there, so a mere miss of the tolerance is said, and leaves the verdict alone.
-        there, misses = under(target.at_worst)
+        there = _rerun(evaluator, found, replace(converted, target=target.at_worst), evaluator.check.emulator)
+        misses = not evaluator.judge(there, brief=True).is_accurate
         say = warning if misses and not judge(Gate(), there).is_accurate else note
         yield say("float16_sums", names=runtimes, error=there.error, misses=misses and evaluator.gate.is_set)
-    in_tf32 = replace(target, uses_tf32=True)
-    if target.tf32_switch and (pinned := [each.node for each in special(in_tf32) if each.in_tf32]):
-        (there, misses), without = under(in_tf32), under(target)[0].error
-        if there.error > _MATTERS * without:
-            figures = {"target": target.name, "error": there.error, "without": without, "switch": target.tf32_switch}
-            yield (warning if misses else note)("tf32", pinned[0].id, **figures)
 
 
 def _rerun(evaluator: Evaluator, found: Comparison, model: Model, backend: Backend) -> Comparison:

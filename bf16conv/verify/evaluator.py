@@ -7,22 +7,26 @@ import itertools
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from operator import methodcaller
 
 import numpy as np
 
 from bf16conv.backends.interface import Backend, Emulation, Feed, Outputs, Session
+from bf16conv.backends.registry import REAL_RUNTIMES
+from bf16conv.backends.runtime import Runtime
 from bf16conv.blame.layers import Layers
 from bf16conv.data.batches import Batch
 from bf16conv.data.export import Export
 from bf16conv.data.replay import Replay, size_of
 from bf16conv.ir.graph import Model
+from bf16conv.ir.ops import NOISE_SOURCES
 from bf16conv.ir.state import find_decoder
-from bf16conv.numerics.formats import FORMATS
+from bf16conv.numerics.formats import BFLOAT16, FLOAT16, FORMATS
 from bf16conv.passes.widen import widened
 from bf16conv.steps.continuation import token_rules
 from bf16conv.steps.stepping import ONCE, Decoding, Stepping
-from bf16conv.support.errors import ExecutionError, refuse
+from bf16conv.support.errors import Error, ExecutionError, refuse
 from bf16conv.verify.check import Check
 from bf16conv.verify.comparison import Comparison, Measures, compare
 from bf16conv.verify.findings import Judgement, judge
@@ -47,6 +51,8 @@ class Evaluator:
         check.sizing.check(original)
         self.original, self.check, self.gate, self.outputs = original, check, check.gate, check.compared(original)
         self._read, self._route = read, route
+        self._for_trials = cache(methodcaller("for_trials"))
+        self._runs_original: dict[str, bool] = {}
         self._remembered: dict[tuple[int, int], tuple[Batch, Outputs]] = {}
         self._room = REMEMBERED_BYTES * check.rereads
 
@@ -63,9 +69,29 @@ class Evaluator:
         """They stream if nothing needs them twice."""
         return self.stored if self.check.rereads else self._read_batches()
 
-    @cached_property
-    def trial_engine(self) -> Backend:
-        return self.check.engine.for_trials()
+    def engines_for(self, model: Model) -> list[Backend]:
+        """Lists what a model must hold on. An engine that lacks the file's arithmetic cannot pass it alone."""
+        engine, emulator, target = self.check.engine, self.check.emulator, model.target
+        runtime = REAL_RUNTIMES.get(target.name if target else "")
+        if not self.check.request.engine and engine is emulator and runtime and self._can_measure(runtime, model):
+            return [runtime]
+        is_other = bool(target and target.kernels is not None and target.name != engine.name and runtime is not engine)
+        lacks_it = engine.how == "measured" and (is_other or any(engine.accuracy_caveats(narrow_type(model))))
+        return [engine, emulator] if lacks_it else [engine]
+
+    def _can_measure(self, runtime: Runtime, model: Model) -> bool:
+        """What a runtime makes of float32 nodes depends on its fusions, so where it narrows them, it is measured."""
+        narrows = model.target and model.target.float32 and model.target.float32.computed_in != "tf32"
+        if not (narrows and runtime.is_installed()) or any(runtime.accuracy_caveats(narrow_type(model))):
+            return False
+        if runtime.name not in self._runs_original:
+            is_random = any(node.kind in NOISE_SOURCES for node in self.original.graph.walk())
+            self._runs_original[runtime.name] = False
+            with suppress(Error), runtime.in_float32().open(self.reference.model) as session:
+                self._runs_original[runtime.name] = (
+                    not is_random and self.check.rereads and bool(session.run(self.typical_feed()))
+                )
+        return self._runs_original[runtime.name]
 
     def stepping(self, *, brief: bool = False) -> Stepping:
         if not (decoder := find_decoder(self.original) if self.check.carry is ONCE else None):
@@ -112,9 +138,14 @@ class Evaluator:
     def try_model(
         self, model: Model, batches: Iterable[Batch] | None = None, *, brief: bool = False, on: Backend | None = None
     ) -> Comparison:
-        """Compares a model that is not to be published, by default on the user's engine."""
-        with (on or self.trial_engine).open(model) as session:
-            return self.compare(session, batches, brief=brief)
+        """Compares a model that is not to be published. Of several engines, the worst result counts."""
+        found = []
+        for engine in [on] if on else self.engines_for(model):
+            with self._for_trials(engine).open(model) as session:
+                found.append(self.compare(session, batches, brief=brief))
+        return (
+            max(found, key=lambda each: (self.judge(each, brief=brief).excess, each.error)) if found[1:] else found[0]
+        )
 
     def judge(self, found: Comparison, *, brief: bool = False) -> Judgement:
         return judge(self._gate(brief), found, synthetic=self.check.is_synthetic)
@@ -143,7 +174,12 @@ class Evaluator:
 
 def open_reference(original: Model, check: Check) -> Emulation:
     """Opens a model in float32, whatever 16-bit types it has itself."""
-    return check.emulator.open(widened(original, FORMATS.values(), outputs_too=True))
+    return check.emulator.open(replace(widened(original, FORMATS.values(), outputs_too=True), target=None))
+
+
+def narrow_type(model: Model) -> str:
+    formats = {value.format for value in model.values()}
+    return (FLOAT16 if FLOAT16 in formats and BFLOAT16 not in formats else BFLOAT16).name
 
 
 def distinct(*batches: Iterable[Batch]) -> list[Batch]:

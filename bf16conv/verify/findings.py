@@ -107,7 +107,16 @@ def _of_the_run(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Find
     if found.crash:
         yield _finding("crash", True, error=found.crash)
     if found.outputs and not any(output.elements or output.faults for output in found.outputs):
-        yield _finding("empty_outputs", gate.is_set, 0)
+        yield _finding("empty_outputs", gate.is_set or not synthetic, 0)
+    for output in found.outputs:
+        is_blank = output.elements and output.old_non_finite == output.elements
+        if is_blank or output.uncompared > _RUINED * output.elements:
+            figures = {
+                "output": output.name,
+                "count": output.elements - output.old_non_finite,
+                "elements": output.elements,
+            }
+            yield _finding("reference_not_finite", gate.is_set or not synthetic, 0, **figures)
 
 
 def _of_the_coverage(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
@@ -199,7 +208,7 @@ def _of_the_whole(gate: Gate, output: OutputError, found: Comparison) -> Finding
         metric, over = plain if gate.metric == "rel_l2" else gate.metric, gate.excess(value, limit)
         return finding("misses_tolerance", True, over, metric=metric, value=value, limit=limit) if over > 1 else None
     if output.elements and output.old_non_finite == output.elements:
-        return finding("reference_not_finite", limit is not None, 0)
+        return None
     if limit is not None and output.elements and (output.name in gate.limits or gate.worst(found.outputs) is None):
         return finding("no_class_axis", True, 0)
     error = 0.0 if gate.closeness or gate.judges_a_task else _error(output)

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from onnx import TensorProto
 
-from bf16conv.backends.interface import Machine
+from bf16conv.backends.interface import Backend, Machine
 from bf16conv.config.request import DEFAULT_STEPS
 from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, load_target
 from bf16conv.data.batches import required_inputs
 from bf16conv.data.recording import Recording
 from bf16conv.ir.graph import Model
 from bf16conv.ir.state import state_pairs
-from bf16conv.numerics.formats import BFLOAT16, FLOAT16
 from bf16conv.steps.stepping import ONCE, Decoding
 from bf16conv.support.diagnostics import Diagnostic, FrozenDict, Verdict, failure, note, verdict_of, warning
 from bf16conv.support.errors import Error, refuse
@@ -23,7 +22,7 @@ from bf16conv.verify import diagnosis
 from bf16conv.verify.check import Check
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.diagnosis import RUNTIME_IS_WRONG, Fallback
-from bf16conv.verify.evaluator import Evaluator
+from bf16conv.verify.evaluator import Evaluator, narrow_type
 from bf16conv.verify.gate import Gate
 
 _log = logging.getLogger(__name__)
@@ -62,14 +61,26 @@ class Verification:
         score = self.comparison.gated_score(self.gate)
         return None if score is None or math.isinf(score) else max(score, 0) if self.gate.judges_a_task else score
 
+    def said(self, code: str) -> Diagnostic | None:
+        return next((each for each in self.diagnostics if each.code == code), None)
+
     def saying(self, *said: Diagnostic) -> "Verification":
         return replace(self, diagnostics=(*self.diagnostics, *said))
 
 
 def verify(evaluator: Evaluator, converted: Model, *, layers: bool = False) -> Verification:
-    """Runs the model on the user's engine. It is emulated with the arithmetic of its own `target`."""
-    check, engine, request = evaluator.check, evaluator.check.engine, evaluator.check.request
-    check_interfaces(evaluator.original, converted, check)
+    """Runs the model on each engine that it must hold on. The user's speaks, unless another does worse."""
+    check_interfaces(evaluator.original, converted, evaluator.check)
+    first, *others = evaluator.engines_for(converted)
+    checked = _verify_on(first, evaluator, converted, layers)
+    for other in (_verify_on(each, evaluator, converted, layers) for each in others if checked.verdict != "fail"):
+        if other.verdict == "fail" or other.is_inaccurate > checked.is_inaccurate:
+            return other.saying(note("engine_hides_it", runtime=first.title, error=checked.comparison.error))
+    return checked
+
+
+def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: bool) -> Verification:
+    check, request = evaluator.check, evaluator.check.request
     named, target, dtype = converted.made_with("target"), converted.target, narrow_type(converted)
     if engine.how == "emulated":
         converted = replace(converted, target=target or load_target(ANY_RUNTIME))
@@ -87,7 +98,7 @@ def verify(evaluator: Evaluator, converted: Model, *, layers: bool = False) -> V
             found = replace(found, first_non_finite=diagnosis.find_overflow(evaluator, found, emulation))
     severity = judged.findings[0].severity if judged.findings else None
     if severity and engine.how == "measured" and not judged.is_accurate:
-        said = _with_cause(said, diagnosis.check_runtime(evaluator, found, severity))
+        said = _with_cause(said, diagnosis.check_runtime(evaluator, engine, found, severity))
     elif severity and found.first_non_finite and diagnosis.has_float16(converted):
         said.append(Diagnostic("float16_overflow", severity, found.first_non_finite))
     said += engine.accuracy_caveats(dtype)
@@ -101,7 +112,7 @@ def verify(evaluator: Evaluator, converted: Model, *, layers: bool = False) -> V
         converted=converted.label,
         engine=engine.name,
         machine=engine.machine(),
-        target=target.name if target and target.name in RUNTIMES else None,
+        target=target.name + target.suffix if target and target.name in RUNTIMES else None,
         fallback=fallback,
         dtype=dtype,
         gate=evaluator.gate,
@@ -142,11 +153,6 @@ def check_interfaces(original: Model, converted: Model, check: Check) -> None:
     refuse(check.carry.unmatched(converted))
 
 
-def narrow_type(model: Model) -> str:
-    formats = {value.format for value in model.values()}
-    return (FLOAT16 if FLOAT16 in formats and BFLOAT16 not in formats else BFLOAT16).name
-
-
 def _with_cause(said: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:
     """Where the runtime is wrong in float32, that comes first, and keeping a node in float32 mends nothing."""
     if not cause or cause.code != RUNTIME_IS_WRONG:
@@ -162,6 +168,8 @@ def _notes(evaluator: Evaluator, found: Comparison) -> Iterator[Diagnostic]:
         yield note("built_in_sentences" if found.on_sentences else "synthetic_inputs")
         if found.batches and not found.on_sentences and check.wants_sentences(model):
             yield note("tokenizer_unused")
+    for output in (each for each in found.outputs if 0 < each.uncompared <= each.elements / 2):
+        yield note("partly_compared", output=output.name, count=output.uncompared, elements=output.elements)
     if found.cut_short:
         yield note("samples_cut_short", count=found.cut_short)
     if dtype := _stored_in(model):

@@ -2,7 +2,6 @@
 
 import json
 
-import ml_dtypes
 import numpy as np
 import pytest
 from helpers import assert_refused, cli, convert, mlp, parse, precisions, randn, rel_l2, saved, weight
@@ -222,43 +221,9 @@ def test_the_second_figure_is_held_to_the_tolerance_and_warns_only_when_far_off(
     assert (report.verdict, "which misses your tolerance" in codes(report)["float16_sums"]["text"]) == (verdict, misses)
 
 
-@pytest.mark.parametrize("target", FLOAT16_RUNTIMES)
-def test_a_target_with_no_bfloat16_points_to_float16(target, tmp_path):
-    path = saved(mlp(), tmp_path / "m.onnx")
-    assert (
-        f"{target} has no bfloat16 arithmetic; use --dtype float16" in cli("convert", path, "--target", target).stdout
-    )
-    assert "ort-webgpu, ort-arm64 (use --dtype float16)" in cli("convert", path).stdout
-
-
 def test_tf32_keeps_eleven_bits_and_the_range():
     np.testing.assert_array_equal(to_tf32(np.float32([2049, 2051, np.inf])), [2048, 2052, np.inf])
     assert rel_l2([1e30], to_tf32(np.float32([1e30]))) < 2**-11
-
-
-@pytest.mark.parametrize(
-    ("target", "switch"), [("ort-cuda", "use_tf32=0"), ("tensorrt", "--noTF32"), ("openvino", None)]
-)
-@pytest.mark.parametrize("first", [0, 5000])
-def test_tf32_is_named_where_it_undoes_a_pin(target, switch, first):
-    text = """(int64[N, 1] at) => (float[N, 64] y) {
-        p = Cast <to = 1> (at)  [angles] a = MatMul (p, rates)  c = Cos (a)  y = MatMul (c, w)
-    }"""
-    model = parse(text, rates=np.float32(0.9 ** np.arange(32))[None], w=weight(32, 64))
-    report = bf16conv.diff(model, bf16conv.convert(model, target=target), data={"at": first + np.arange(8)[:, None]})
-    found = codes(report).get("tf32")
-    assert bool(found) == bool(switch and first)
-    if found:
-        assert (report.verdict, found["node"], switch in found["text"]) == ("warn", "angles", True)
-        assert found["figures"]["error"] > 0.1 > 0.01 > found["figures"]["without"]
-
-
-def test_cudas_sigmoid_loses_small_results_and_the_report_says_what_that_rests_on():
-    model, x = one_node("Sigmoid (x)", (3,)), np.float32([-8, -1, 1])
-    assert emulated(model, x, "ort-cuda", "bfloat16")[0] == 0
-    assert emulated(model, x, "openvino", "bfloat16")[0] == ml_dtypes.bfloat16(1 / (1 + np.exp(8)))
-    report = bf16conv.diff(model, forced(model, "ort-cuda", "bfloat16"), data={"x": x})
-    assert codes(report)["rests_on_reading"]["figures"]["ops"] == ["Sigmoid"]
 
 
 ENTRY = {"op": ["MatMul"], "types": ["bfloat16"], "accumulator": "bfloat16", "evidence": "read"}

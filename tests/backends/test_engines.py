@@ -72,7 +72,7 @@ def test_16_bit_inputs_and_outputs_reach_the_runtime(dtype):
         ("ort:QNN", ["QNN provider is not installed", "This build has", "CPU"]),
         ("ort-cuda,use_tf32=0", ["CUDA provider", "extra `gpu`"]),
         ("ort-webgp", ["unknown engine", "ort-webgpu"]),
-        ("openvino,a=1", ["takes no options"]),
+        ("openvino,a=1", ["takes only INFERENCE_PRECISION_HINT=f32"]),
     ],
 )
 def test_an_engine_that_cannot_start_is_refused_before_anything_is_written(engine, words, tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import (
+    ANY,
     ENGINES,
     assert_close,
     between_matmuls,
@@ -148,7 +149,7 @@ LIGHT_OPS = [
 def test_ops_behind_a_convolution(body):
     text = f"""(float[1, 4, 5, 6] x) => (float[1, 4, ?, ?] z) {{ c = Conv (x, w) {body} z = Neg (y) }}"""
     model = parse(text, 19, w=randn(4, 4, 1, 1), k=randn(4, 2, 2, 3), pads=[0, 0, 1, 2, 0, 0, 2, 1])
-    result = convert(model)
+    result = convert(model, target=ANY)
     assert precisions(result)["y"] == "bfloat16"
     assert_close(model, result, {"x": randn(1, 4, 5, 6)})
 

@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import (
+    ANY,
     between_matmuls,
     cli,
     convert,
@@ -56,7 +57,7 @@ def test_ort_cpu_halves_the_file_and_loads_in_a_default_session():
 def test_an_op_that_the_target_lacks_stays_float32(target, body):
     model = convnet(body + "  z = Conv (y, k)")
     model.graph.output[0].name = "z"
-    assert precisions(convert(model))["it"] == "bfloat16"
+    assert precisions(convert(model, target=ANY))["it"] == "bfloat16"
     nodes = convert(model, target=target).plan.nodes
     assert (nodes["conv"].precision, nodes["it"].precision) == ("bfloat16", "float32")
     assert f"{target} has no bfloat16" in nodes["it"].reason
@@ -80,7 +81,14 @@ def test_the_opset_never_leaves_a_node_without_a_kernel():
 
 
 def test_the_summary_says_where_the_file_loads(tmp_path):
-    text = cli("convert", saved(convnet("y = HardSwish (c)"), tmp_path / "m.onnx"), "--no-verify", "-v").stdout
+    text = cli(
+        "convert",
+        saved(convnet("y = HardSwish (c)"), tmp_path / "m.onnx"),
+        "--no-verify",
+        "-v",
+        "--force-narrow",
+        "HardSwish",
+    ).stdout
     assert "Should load on: ort-cuda (needs compute capability 8.0" in text
     assert "tensorrt (has no bfloat16 HardSwish; use --target tensorrt)" in text
 
@@ -166,4 +174,4 @@ def test_bench_prints_a_ratio_and_its_spread(runtime, tmp_path):
 def test_bench_says_when_the_cpu_has_no_bfloat16(tmp_path, monkeypatch):
     monkeypatch.setattr("bf16conv.backends.openvino.cpu_has_bf16", lambda: False)
     path = saved(mlp(), tmp_path / "m.onnx")
-    assert "no bfloat16 instructions" in cli("bench", path, path, "--rounds", 3).stdout
+    assert "far slower" in cli("bench", path, path, "--rounds", 3).stdout

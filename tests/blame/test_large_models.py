@@ -5,7 +5,7 @@ import json
 import numpy as np
 import onnx
 import pytest
-from helpers import cli, parse, randn, saved
+from helpers import ANY, cli, parse, randn, saved
 
 import bf16conv
 from bf16conv.blame.effects import Prober
@@ -42,7 +42,7 @@ def blamed(model, data):
 
 def test_an_error_that_is_spread_is_said_to_be_after_a_few_probes(probes):
     model = deep()
-    report = bf16conv.diff(model, bf16conv.convert(model), data={"h0": randn(8, 32)}, layers=True)
+    report = bf16conv.diff(model, bf16conv.convert(model, target=ANY), data={"h0": randn(8, 32)}, layers=True)
     assert not report.culprits
     assert "No single node is to blame" in str(report)
     assert len(probes) <= 20

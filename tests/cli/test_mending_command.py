@@ -14,12 +14,23 @@ from helpers import between_matmuls, cli, mlp, parse, randn, saved, weight
 
 from bf16conv.report.quoting import command_line
 
-FAILING = ("--force-narrow", "*", "--tolerance", "0.02")
+FAILING = (
+    "--force-narrow",
+    "*",
+    "--tolerance",
+    "0.02",
+    "--data",
+    "../x.npz",
+    "--target",
+    "openvino,INFERENCE_PRECISION_HINT=f32",
+)
 
 
 @pytest.fixture(autouse=True)
 def in_a_new_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+    (tmp_path / "work").mkdir()
+    monkeypatch.chdir(tmp_path / "work")
+    np.savez("../x.npz", x=randn(4, 32))
 
 
 def fragile():
@@ -60,7 +71,7 @@ def test_it_stays_beside(source):
 
 def test_it_saves_the_rules_of_its_own_search():
     saved(mlp(), "m.onnx")
-    done = cli("convert", "m.onnx", "--tune", "--tolerance", "0.001", "--save-rules", "r.toml")
+    done = cli("convert", "m.onnx", "--tune", "--tolerance", "0.001", "--data", "../x.npz", "--save-rules", "r.toml")
     assert cli(*offered(done)).exit_code == 0
     assert '"float16"' in Path("r.toml").read_text()
 
@@ -100,7 +111,15 @@ def test_its_promise_counts_a_16_bit_interface_that_stays():
     np.savez("x.npz", x=randn(4, 32))
     text = "(float[4, 32] x) => (float[4, 32] y) { [it] big = Add (x, level)  [back] y = Sub (big, again) }"
     saved(parse(text, level=100 + randn(32), again=100 + randn(32)), "m.onnx")
-    done = cli("convert", "m.onnx", "--narrow-all-io", "--data", "x.npz", *FAILING, "--layers", "--target", "openvino")
+    done = cli(
+        "convert",
+        "m.onnx",
+        "--narrow-all-io",
+        *FAILING,
+        "--layers",
+        "--target",
+        "openvino,INFERENCE_PRECISION_HINT=f32",
+    )
     promised = float(re.search(r"passes with an error of ([\d.]+)%", done.stdout)[1]) / 100
     assert cli(*(words := offered(done)), "--json", "r.json").exit_code == 0
     assert "--narrow-all-io" in words

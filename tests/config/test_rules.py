@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import between_matmuls, convert, mlp, ops, parse, precisions, stored_types, weight
+from helpers import ANY, between_matmuls, convert, mlp, ops, parse, precisions, stored_types, weight
 
 import bf16conv
 from bf16conv import Error, Rule
@@ -91,7 +91,7 @@ def test_the_last_match_wins_across_files(tmp_path):
     ],
 )
 def test_matchers(rule, kept):
-    result = convert(between_matmuls("b = LeakyRelu <alpha = 0.2> (a)"), rules=rule)
+    result = convert(between_matmuls("b = LeakyRelu <alpha = 0.2> (a)"), rules=rule, target=ANY)
     assert (precisions(result)["b"] == "float32") == kept
 
 

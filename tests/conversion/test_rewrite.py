@@ -7,6 +7,7 @@ import onnx_graphsurgeon
 import onnxruntime
 import pytest
 from helpers import (
+    ANY,
     assert_close,
     between_matmuls,
     convert,
@@ -117,7 +118,7 @@ def test_the_weights_preset_computes_in_float32():
 def test_the_all_preset_converts_what_balanced_leaves():
     model = between_matmuls("axis = Constant <value_int = 1> () b = CumSum (a, axis)")
     assert precisions(convert(model))["b"] == "float32"
-    assert precisions(convert(model, preset="all"))["b"] == "bfloat16"
+    assert precisions(convert(model, preset="all", target=ANY))["b"] == "bfloat16"
 
 
 def test_a_path_a_proto_and_a_graphsurgeon_graph_convert_alike(tmp_path):

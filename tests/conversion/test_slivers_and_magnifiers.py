@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from helpers import convert, parse, plain_run, precisions, randn, rel_l2, weight
+from helpers import ANY, convert, parse, plain_run, precisions, randn, rel_l2, weight
 
 import bf16conv
 from bf16conv.ir.contents import looks_trained
@@ -280,5 +280,5 @@ LOOKALIKES = {
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_what_only_looks_like_one_converts(name, dtype):
     model = graph(f"h = MatMul (x, w)  {LOOKALIKES[name]}  y = MatMul (g, v)", {"x": X})
-    plan = convert(model, dtype=dtype, preset="all").plan
+    plan = convert(model, dtype=dtype, preset="all", target=ANY).plan
     assert {d.op for d in plan.nodes.values() if d.precision == "float32"} <= {"Greater", "Constant"}

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import subtle
-from helpers import convert, ops, parse, precisions, randn, weight
+from helpers import ANY, convert, ops, parse, precisions, randn, weight
 
 import bf16conv
 from bf16conv.config.targets import load_target
@@ -243,7 +243,7 @@ LOOKALIKES = {
 
 @pytest.mark.parametrize("name", LOOKALIKES)
 def test_what_only_looks_like_a_hazard_converts(name):
-    result = convert(graph("float[4, 32] x", "float[4, 32] y", f"{LOOKALIKES[name]}  y = MatMul (c, v)"))
+    result = convert(graph("float[4, 32] x", "float[4, 32] y", f"{LOOKALIKES[name]}  y = MatMul (c, v)"), target=ANY)
     kept = [decision.op for decision in result.plan.nodes.values() if decision.precision == "float32"]
     assert kept in ([], ["Round"])
 

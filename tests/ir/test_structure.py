@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from helpers import (
+    ANY,
     ENGINES,
     assert_close,
     between_matmuls,
@@ -59,7 +60,7 @@ def test_local_functions_with_attribute_references():
         [one] a = local.Block <slope = 0.5> (x, w)  [two] y = local.Block (a, w) }
     <domain: "local", opset_import: ["": 17]>
     Block <slope: float = 0.9> (x, w) => (y) { m = MatMul (x, w)  y = LeakyRelu <alpha: float = @slope> (m) }"""
-    result = convert(model := parse(text, w=W))
+    result = convert(model := parse(text, w=W), target=ANY)
     assert set(precisions(result).values()) == {"bfloat16"}
     assert_close(model, result, X)
     kept = precisions(convert(model, keep_fp32="two"))

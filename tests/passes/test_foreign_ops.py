@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 from helpers import (
+    ANY,
     ENGINES,
     assert_close,
     convert,
@@ -58,7 +59,7 @@ def plain_target(tmp_path):
 
 @pytest.mark.parametrize("body", FUSED)
 def test_fused_ops_convert_and_run(body):
-    result = convert(model := after_a_matmul(body), checker=False)
+    result = convert(model := after_a_matmul(body), checker=False, target=ANY)
     assert set(precisions(result).values()) == {"bfloat16"}
     assert_close(model, result, FEED)
 
@@ -116,7 +117,7 @@ def test_attention_ops_convert_and_run_on_onnxruntime(body):
         sin=np.sin(randn(8, 8)),
         ids=np.arange(8, dtype=np.int32).reshape(2, 4),
     )
-    result = convert(model)
+    result = convert(model, target=ANY)
     assert precisions(result)["y"] == "bfloat16"
     assert_close(model, result, FEED, engines=["onnxruntime"])
 

@@ -118,8 +118,8 @@ def test_beside_adds_its_files_and_changes_no_other(before, after, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "flags", "cause"),
     [
-        ({"m_fp16.onnx": foreign_half()}, (), "did not write it"),
-        ({"m_fp16.onnx_data": "theirs"}, ("--external-data",), "did not write it"),
+        ({"m_fp16.onnx": foreign_half()}, (), "would be lost"),
+        ({"m_fp16.onnx_data": "theirs"}, ("--external-data",), "would be lost"),
         ({"m_fp16.onnx": mlp()}, (), "overwrite the input"),
         ({"m.onnx": quantized()}, (), "needs a float32 model"),
         ({"z.onnx": parse("(float[2] z) => (float[2] y) { y = Relu (z) }")}, ("--data", "../x.npz"), "'z'"),

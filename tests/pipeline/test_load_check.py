@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from helpers import (
+    ANY,
     assert_close,
     between_matmuls,
     cli,
@@ -85,7 +86,9 @@ def test_a_fence_changes_no_value_and_is_left_out_where_the_types_agree():
 
 
 def test_a_bfloat16_clip_is_a_valid_graph_to_onnxruntime():
-    result = convert(between_matmuls("[it] b = Clip (a, half, two)", 13, half=np.float32(0.5), two=np.float32(2)))
+    result = convert(
+        between_matmuls("[it] b = Clip (a, half, two)", 13, half=np.float32(0.5), two=np.float32(2)), target=ANY
+    )
     assert (precisions(result)["it"], result.plan.opset) == ("bfloat16", 16)
     assert_optimises(result.model)
 
@@ -181,7 +184,7 @@ def test_a_target_that_refuses_the_result_fails(tmp_path):
     (tmp_path / "t.json").write_text(json.dumps(table))
     text, fits, report = summary(mlp(), tmp_path, "--target", tmp_path / "t.json")
     assert report["verdict"] == "fail"
-    assert "ort-cpu loads the original, and refuses the result" in report["findings"][0]
+    assert "ort-cpu takes the original, and refuses the result" in report["findings"][0]
     assert "Not on: ort-cpu (refused it" in text
     assert "NOT_IMPLEMENTED" in fits["ort-cpu"]["refusal"]
 

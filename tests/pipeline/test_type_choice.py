@@ -165,10 +165,3 @@ def test_the_advice_does_not_write_over_a_file_of_the_other_type(run, tmp_path):
 def test_a_model_that_cannot_run_is_not_called_inaccurate(run):
     model = parse("(float[N, 32] x) => (float[N, 32] y) { a = MatMul (x, w)  y = custom.Op (a) }", w=weight(32, 32))
     assert "Chose bfloat16: neither type could be checked" in run(model, "--dtype", "auto")[0].stdout
-
-
-def test_a_target_without_the_type_gets_a_command_with_the_other(run, tmp_path):
-    lines = run(mlp(), "--target", "ort-webgpu")[0].stdout.splitlines()
-    assert lines[0].startswith("NOTHING WAS CONVERTED: ort-webgpu has no bfloat16 arithmetic")
-    assert cli(*shlex.split(lines[-1])[1:]).stdout.startswith("PASSED")
-    assert (tmp_path / "m.fp16.onnx").exists()

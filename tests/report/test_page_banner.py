@@ -22,7 +22,7 @@ def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, m
     monkeypatch.chdir(tmp_path)
     saved(fragile(), Path("my model.onnx"))
     np.savez("my data.npz", x=randn(4, 32))
-    checking = ["--data", "my data.npz", "--tolerance", "0.03", "--target", "openvino"]
+    checking = ["--data", "my data.npz", "--tolerance", "0.03", "--target", "openvino,INFERENCE_PRECISION_HINT=f32"]
     done = cli("convert", "my model.onnx", "-o", "out.onnx", *checking, *flags, "--html", "r.html")
     assert done.exit_code == 1
 
@@ -43,7 +43,11 @@ def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, m
 
 def test_the_command_after_a_diff_leaves_the_other_tools_model_alone(tmp_path):
     original, other = saved(fragile(), tmp_path / "m.onnx"), saved(carelessly(fragile()), tmp_path / "other.onnx")
-    assert f"-o {tmp_path}/m.mended.onnx --tolerance 2% --tune" in cli("diff", original, other).stdout
+    np.savez(data := tmp_path / "x.npz", x=randn(4, 32))
+    assert (
+        f"-o {tmp_path}/m.mended.onnx --data {data} --tolerance 2% --tune"
+        in cli("diff", original, other, "--data", data).stdout
+    )
 
 
 def test_a_pass_has_conditions_and_says_where_it_does_not_load(show):

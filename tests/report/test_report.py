@@ -28,7 +28,7 @@ def test_metrics_accumulate_over_batches():
 
 
 def test_new_nans_fail_and_old_ones_do_not():
-    old = compared([[np.nan, np.inf, 1.0]], [[np.nan, np.inf, 1.0]])
+    old = compared([[np.nan, np.inf, 1.0, 2.0]], [[np.nan, np.inf, 1.0, 2.0]])
     assert (old.verdict, old.outputs[0].old_non_finite) == ("pass", 2)
     new = compared([[np.nan, 1.0, 1.0]], [[np.nan, np.nan, np.inf]], tolerance=100)
     assert (new.verdict, new.findings) == ("fail", ["'y': 1 new NaN, 1 new Inf"])

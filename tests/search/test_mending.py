@@ -113,7 +113,7 @@ def test_a_loose_tolerance_does_not_stop_it(gate):
 @pytest.mark.parametrize("gate", [{}, {"tolerance": 1e-4}, {"atol": 1e-9}])
 def test_a_sound_conversion_costs_one_verification_whatever_the_tolerance(gate, monkeypatch):
     runs = runs_of(monkeypatch)
-    assert not kept(mend(network("f = Relu (h)"), {"target": "openvino"}, **gate))
+    assert not kept(mend(network("f = Relu (h)"), {"target": "openvino,INFERENCE_PRECISION_HINT=f32"}, **gate))
     assert len(runs) == 2 * len(batches())
 
 
@@ -190,7 +190,7 @@ def test_a_runtime_that_is_wrong_in_float32_mends_nothing(monkeypatch):
 
 
 def test_on_a_real_runtime():
-    result = mend(network(), {"target": "openvino"}, engine="openvino")
+    result = mend(network(), {"target": "openvino,INFERENCE_PRECISION_HINT=f32"}, engine="openvino")
     assert (kept(result), result.report.to_dict()["engine"]) == (["fault"], "openvino")
     assert result.report.outputs[0].rel_l2 < 0.02
 

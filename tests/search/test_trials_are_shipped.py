@@ -26,4 +26,4 @@ def test_the_shipped_model_is_one_of_the_trials_fences_and_all(monkeypatch):
     data = [{"x": randn(32, 32, seed=seed)} for seed in range(4)]
     tuned = bf16conv.tune(model, data=data, tolerance=0.02, engine="numpy")
     assert (tuned.passed, tuned.plan.nodes["f"].precision, ops(tuned.model)["Reshape"]) == (True, "float32", 1)
-    assert tuned.model in trials
+    assert tuned.model.graph in [trial.graph for trial in trials]

@@ -263,7 +263,7 @@ def test_filters_are_rounded_against_measured_levels_and_saved_rules_keep_that(t
 
 
 def test_tuning_against_openvino():
-    tuned = bf16conv.tune(network(), data=BATCHES, engine="openvino", target="openvino")
+    tuned = bf16conv.tune(network(), data=BATCHES, engine="openvino", target="openvino,INFERENCE_PRECISION_HINT=f32")
     assert (tuned.passed, tuned.report.to_dict()["engine"], heavy_in_float32(tuned)) == (True, "openvino", ["f"])
 
 

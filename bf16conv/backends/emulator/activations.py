@@ -35,6 +35,14 @@ def _hard_sigmoid(r: Round, x: Array, alpha: float = 0.2, beta: float = 0.5) -> 
     return np.clip(r(r(alpha) * x) + r(beta), 0, 1)
 
 
+def _hard_swish(r: Round, x: Array) -> Any:
+    return x * r(_hard_sigmoid(r, x, 1 / 6))
+
+
+def _selu(r: Round, x: Array, alpha: float = 1.6732632, gamma: float = 1.050701) -> Any:
+    return r(gamma) * r(_elu(r, x, alpha))
+
+
 def _elu(r: Round, x: Array, alpha: float = 1.0) -> Any:
     return np.where(x >= 0, x, r(alpha) * r(r(np.exp(x)) - 1))
 
@@ -45,13 +53,17 @@ STEPWISE: dict[str, Callable[..., Any]] = {
     "Tanh": _tanh,
     "Erf": _erf,
     "Elu": _elu,
+    "Selu": _selu,
+    "HardSwish": _hard_swish,
 }
 
 
 def stepwise(node: Node, x: Array, format: Format) -> Array:
     """A 16-bit input has so few values that all their results are tabled."""
     table = _table(
-        node.kind, format, tuple((name, node.get(name)) for name in ("alpha", "beta") if name in node.attributes)
+        node.kind,
+        format,
+        tuple((name, node.get(name)) for name in ("alpha", "beta", "gamma") if name in node.attributes),
     )
     return np.asarray(table.take(bit_patterns(x, format)))
 

@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
 from bf16conv.backends.emulator import carrier, control, kernels
-from bf16conv.backends.emulator.arithmetic import Arithmetic
+from bf16conv.backends.emulator.arithmetic import Arithmetics
 from bf16conv.backends.emulator.engine import Engine, conform, run_kernel
 from bf16conv.backends.emulator.fragment import Fragment, fragment, operands
 from bf16conv.backends.emulator.schedule import Segment, schedule
@@ -35,7 +35,7 @@ class Runner(Emulation):
         self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
         self._stored: dict[Value | None, Any] = {}
         self._kernels: dict[Node, Kernel] = {}
-        self.arithmetic = cache(partial(Arithmetic.of, target=model.target))
+        self.arithmetic = Arithmetics(model, model.target)
         self._schedules: dict[tuple[Graph, bool], list[Segment]] = {}
         # By order, since a conversion may rename a node but does not reorder it.
         self._seeds = {node: i for i, node in enumerate(n for n in model.graph.walk() if n.kind in RANDOM)}

@@ -1,11 +1,13 @@
 """What is true of a model whatever the rules say. A search plans many times from one analysis."""
 
+from dataclasses import replace
 from functools import cached_property
 
 from bf16conv.config.options import Options
 from bf16conv.conversion.plan.flow import Flow
 from bf16conv.conversion.plan.hazards import Context, Hazards, find_hazards
 from bf16conv.conversion.plan.idioms import find_idioms
+from bf16conv.conversion.plan.legality import Legality, affordable_runtimes
 from bf16conv.conversion.plan.selection import Selection
 from bf16conv.ir.graph import Model, Node
 from bf16conv.ir.ops import RUNNING_BODIES
@@ -23,6 +25,12 @@ class Analysis:
     def hazards(self) -> Hazards:
         outputs = [value for value in self.model.graph.outputs if not self._options.narrows(value.name)]
         return find_hazards(Context(self.flow, self.idioms, self._options.format, outputs, self._options.target))
+
+    @cached_property
+    def legality(self) -> Legality:
+        target, format = self._options.target, self._options.format
+        others = affordable_runtimes(self.model, self.flow.vertices, target, format)
+        return Legality(self.model, replace(target, loads_on=others), format)
 
     @cached_property
     def sealed(self) -> dict[Node, Node]:

@@ -7,7 +7,7 @@ from bf16conv.config.options import Options
 from bf16conv.config.rules import Class
 from bf16conv.conversion.plan.analysis import Analysis
 from bf16conv.conversion.plan.flow import Vertex
-from bf16conv.conversion.plan.legality import Legality, Switch
+from bf16conv.conversion.plan.legality import Switch
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.plan.policy import Policy
 from bf16conv.ir.graph import FLOAT
@@ -29,8 +29,7 @@ OpsetFor = Callable[[Vertex, Classed], int]
 
 
 def classify(analysis: Analysis, policy: Policy, options: Options, opset_for: OpsetFor) -> dict[Vertex, Classed]:
-    legality = Legality(analysis.model, options.target, options.format)
-    vertices = analysis.flow.vertices
+    legality, vertices = analysis.legality, analysis.flow.vertices
     has_heavy = any(v.kind in HEAVY or v.kind in INTEGER_HEAVY or policy.is_heavy(v.node) for v in vertices)
     classes = {}
     for vertex in filter(_may_touch_float32, vertices):
@@ -41,7 +40,7 @@ def classify(analysis: Analysis, policy: Policy, options: Options, opset_for: Op
         kept_by_user = classed.by_user and classed.class_ == "fp32"
         if vertex.kind == "Constant":  # its readers decide how it is stored
             classed.class_, classed.by_user = "fp32", kept_by_user
-        elif isinstance(switch := legality.switch(vertex, opset_for(vertex, classed)), Switch):
+        elif isinstance(switch := legality.switch(vertex, opset_for(vertex, classed), forced=classed.by_user), Switch):
             classed.switch = None if classed.class_ == "fp32" else switch
         else:
             # If a hazard applies too, give that as the reason: unlike "not at this opset", it holds at any opset.

@@ -1,15 +1,20 @@
 """Whether the schema and the target let a vertex run in 16 bits, and which of its operands then change."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 from bf16conv.config.targets import Target
 from bf16conv.conversion.plan.flow import Vertex
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import FLOAT, Model, Node, Value
-from bf16conv.ir.ops import CASTS, TYPED_BY_ATTRIBUTE, facts
+from bf16conv.ir.ops import CASTS, HEAVY, TYPED_BY_ATTRIBUTE, facts
 from bf16conv.ir.signatures import Signature
+from bf16conv.ir.work import Estimate
 from bf16conv.numerics.formats import Format
 
+LITTLE_WORK = 0.05  # the share that may stay float32 so that the file loads on more runtimes
+PORTABLE_OPSET = 22  # after it, runtimes lack kernels or cannot load the model
 # Where ONNX Runtime has no kernel for an op, it inlines the op's function body. Before these opsets, that body contains
 # an op that does not accept the type.
 _FIRST_WORKING = {("Clip", "bfloat16"): 16}
@@ -46,16 +51,33 @@ class _Parameters:
 class Legality:
     def __init__(self, model: Model, target: Target, format: Format) -> None:
         self._model, self._target, self._format = model, target, format
+        self.loads_on = target.loads_on
         self._known: dict[object, Switch | Reason] = {}
 
-    def switch(self, vertex: Vertex, opset: int) -> Switch | Reason:
-        """The switch at that opset, or the reason why there is none."""
-        key = (vertex.node.kind, opset, _types(vertex.inputs), _types(vertex.outputs))
+    def switch(self, vertex: Vertex, opset: int, *, forced: bool = False) -> Switch | Reason:
+        """The switch at that opset, or the reason why there is none. A `forced` one need only suit the target."""
+        key = (
+            vertex.node.kind,
+            opset,
+            forced,
+            _types(vertex.inputs),
+            _types(vertex.outputs),
+            self._refusal(vertex.node, opset, forced),
+        )
         if key not in self._known:
-            self._known[key] = self._decide(vertex, opset)
+            self._known[key] = key[-1] or self._decide(vertex, opset, () if forced else self._target.loads_on)
         return self._known[key]
 
-    def _decide(self, vertex: Vertex, opset: int) -> Switch | Reason:
+    def _refusal(self, node: Node, opset: int, forced: bool) -> Reason | None:
+        for runtime in (self._target.at_worst, *(() if forced else self._target.loads_on)):
+            for use in runtime.refuses:
+                if node.kind in use.op and self._format.name in use.types and use.holds_at(opset):
+                    has_value = use.attribute is None or str(node.get(use.attribute)) in use.values
+                    if has_value and (use.input is None or node.input(use.input)):
+                        return Reason("target_refuses", about=(runtime.name, use.what))
+        return None
+
+    def _decide(self, vertex: Vertex, opset: int, others: Sequence[Target]) -> Switch | Reason:
         node, name = vertex.node, self._format.name
         signature = self._model.signature(node, opset)
 
@@ -85,16 +107,16 @@ class Legality:
             )
 
         # 4. The target must have a kernel: with the side inputs left in float32 or, failing that, narrowed too.
-        for use in self._target.at_worst.refuses:
-            applies = (use.input is None or node.input(use.input)) and use.holds_at(opset)
-            if name in use.types and node.kind in use.op and applies:
-                return Reason("target_refuses", about=(self._target.name, use.what))
-        with_sides = able & {*wanted, *parameters.inputs.values()}
-        for chosen in [with_sides] if node.kind in self._target.one_type else [wanted & able, with_sides]:
+        with_sides, wide = able & {*wanted, *parameters.inputs.values()}, dict.fromkeys(parameters.names, "float")
+        others = [other for other in others if other.runs(node.kind, signature.since, wide)]
+        needs_one_type, lacking = any(node.kind in each.one_type for each in (self._target, *others)), self._target
+        for chosen in [with_sides] if needs_one_type else [wanted & able, with_sides]:
             types = {parameter: name if parameter in chosen else "float" for parameter in parameters.names}
             if self._target.takes(node.kind, signature.since, types):
-                return _switch(vertex, parameters, chosen)
-        return Reason("no_kernel", node.op, about=(self._target.name, name))
+                if not (refusing := [each for each in others if not each.runs(node.kind, signature.since, types)]):
+                    return _switch(vertex, parameters, chosen)
+                lacking = refusing[0]
+        return Reason("no_kernel", node.op, about=(lacking.name, name))
 
     def _refusal_by_types(self, vertex: Vertex) -> str | None:
         types = [value.type for value in (*vertex.inputs, *vertex.outputs) if value]
@@ -113,6 +135,19 @@ def _switch(vertex: Vertex, parameters: _Parameters, chosen: set[str]) -> Switch
         tuple(i for i, parameter in parameters.inputs.items() if parameter in chosen and i != names_a_type),
         tuple(i for i, parameter in parameters.outputs.items() if parameter in chosen),
     )
+
+
+def affordable_runtimes(model: Model, vertices: Iterable[Vertex], target: Target, format: Format) -> tuple[Target, ...]:
+    """Lists those of the target's `loads_on` whose kernels together keep little of the work in float32."""
+    heavy, chosen = [vertex for vertex in vertices if vertex.kind in HEAVY], tuple[Target, ...]()
+    opset, estimate = max(model.opset, PORTABLE_OPSET), cache(partial(Estimate, model))
+    for runtime in target.loads_on:
+        legality = Legality(model, replace(target, loads_on=(*chosen, runtime)), format)
+        able = (vertex for vertex in heavy if isinstance(legality.switch(vertex, opset, forced=True), Switch))
+        lost = [vertex.node for vertex in able if not isinstance(legality.switch(vertex, opset), Switch)]
+        if not lost or estimate().share(lost, model) <= LITTLE_WORK:
+            chosen += (runtime,)
+    return chosen
 
 
 def kernel_types(node: Node, signature: Signature, format: Format) -> dict[str, str]:

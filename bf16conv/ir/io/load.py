@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from bf16conv.config.rule_files import built_in
 from bf16conv.config.rules import OpDeclaration
-from bf16conv.config.targets import TARGETS, load_target
+from bf16conv.config.targets import TARGETS, load_target, split_settings
 from bf16conv.ir.graph import UNSCALING, Model
 from bf16conv.ir.inference import infer_types
 from bf16conv.ir.io.read import MAX_NESTING, Reader, opsets_of
@@ -53,8 +53,8 @@ def load(
         model.file = path if in_place else None
         infer_types(model)
         _migrate(model)
-        if (target := model.made_with("target")) in TARGETS:
-            model.target = load_target(target or "")
+        if split_settings(target := model.made_with("target") or "")[0] in TARGETS:
+            model.target = load_target(target)
     except Error as error:
         raise Error(f"{path or 'the model'}: {error}") from error
     return model

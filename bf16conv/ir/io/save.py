@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import EncodeError
@@ -15,6 +14,7 @@ from onnx import TensorProto
 from bf16conv.config.rules import OpDeclaration
 from bf16conv.ir.graph import IN_MEMORY, Model
 from bf16conv.ir.io.load import load
+from bf16conv.ir.io.seal import seal_of
 from bf16conv.ir.io.single_file import encode
 from bf16conv.ir.io.write import store_inline, to_proto
 from bf16conv.ir.weights import Weight
@@ -51,14 +51,15 @@ class Draft:
     final: Path
     data: DataNames
     inputs: Sequence[Path] = ()  # which it must not replace
+    is_alone: bool = False  # no folder around it has been checked for what would be lost
     is_scratch: bool = False  # it is only checked, and never takes a name
 
     @property
     def label(self) -> str:
         return IN_MEMORY if self.is_scratch else str(self.final)
 
-    def write(self, model: Model, external: bool | None) -> list[Path]:
-        """Returns the files written. None means external if the weights are so now, or if need be."""
+    def write(self, model: Model, external: bool | None) -> dict[Path, str]:
+        """Returns the files written, each with its SHA-256. None means external if the weights are, or must be."""
         weights = list(model.weights())
         total = sum(weight.nbytes for weight in weights)
         if external is False and total > SINGLE_FILE_LIMIT:
@@ -74,15 +75,22 @@ class Draft:
         for path in written:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(b"")
+        data, digest = _DataFiles(self, names, total), hashlib.sha256()
         try:
             with self.path.open("wb") as file:
-                if names:
-                    file.write(to_proto(model, _DataFiles(self, total).store).SerializeToString())
-                else:
-                    _write_single(model, file)
+                for piece in [to_proto(model, data.store).SerializeToString()] if names else _single_file(model):
+                    digest.update(piece)
+                    file.write(piece)
+                seal = (
+                    seal_of(digest.digest(), [each.digest() for each in data.digests.values()])
+                    if model.metadata
+                    else b""
+                )
+                digest.update(seal)
+                file.write(seal)
         except EncodeError as error:
             raise Error(f"{self.final}: the model does not fit one 2 GB file; save it with external data") from error
-        return written
+        return dict(zip(written, (each.hexdigest() for each in (digest, *data.digests.values())), strict=True))
 
     def open(self, declarations: Iterable[OpDeclaration] = ()) -> Model:
         """Loads what was written, under the name that it is to have."""
@@ -91,7 +99,15 @@ class Draft:
         return model
 
     def _check(self, name: str) -> None:
-        check_writable(self.final.parent / name, self.inputs)
+        check_writable(file := self.final.parent / name, self.inputs)
+        if (
+            file.is_file()
+            and file.stat().st_size
+            and name == data_path(self.final).name
+            and self.is_alone
+            and not _is_stale(file, self.final, ())
+        ):
+            raise Error(f"{file}: is there already, and holds no weights of {self.final.name}; move it away")
         try:
             name.encode()
         except UnicodeEncodeError:
@@ -110,7 +126,7 @@ def drafting(path: Path, inputs: Sequence[Path], data: DataNames | None = None) 
         return [*written, *(file.name for file in others if _is_stale(file, path, inputs))]
 
     with replacing(path, companions) as draft:
-        yield Draft(draft, path, names, inputs)
+        yield Draft(draft, path, names, inputs, is_alone=True)
 
 
 @contextmanager
@@ -153,18 +169,19 @@ def _is_stale(data: Path, path: Path, inputs: Sequence[Path]) -> bool:
         return False
 
 
-def _write_single(model: Model, file: BinaryIO) -> None:
-    length, pieces = encode(model)
+def _single_file(model: Model) -> Iterator[bytes | memoryview]:
+    (length, pieces), done = encode(model), 0
     if length > onnx.checker.MAXIMUM_PROTOBUF:
         raise EncodeError
     for piece in pieces:
-        file.write(piece)
-        progress.advance("Writing weights", file.tell(), length)
+        yield piece
+        progress.advance("Writing weights", done := done + len(piece), length)
 
 
 class _DataFiles:
-    def __init__(self, draft: Draft, total: int) -> None:
+    def __init__(self, draft: Draft, names: Sequence[str], total: int) -> None:
         self._folder, self._names, self._total, self._done = draft.path.parent, draft.data, total, 0
+        self.digests = {name: hashlib.sha256() for name in names}
 
     def store(self, weight: Weight, tensor: TensorProto) -> None:
         if not weight.is_streamed:
@@ -173,10 +190,12 @@ class _DataFiles:
         name = self._names.by_origin.get(weight.location, self._names.first)
         alignment = next(unit for least, unit in _ALIGNMENTS.items() if weight.nbytes >= least)
         with (self._folder / name).open("ab") as file:  # anew each time, since each tensor may have a file of its own
-            file.write(bytes(-file.tell() % alignment))
+            file.write(padding := bytes(-file.tell() % alignment))
+            self.digests[name].update(padding)
             tensor.data_location = TensorProto.EXTERNAL
             for key, entry in (("location", name), ("offset", file.tell()), ("length", weight.nbytes)):
                 tensor.external_data.add(key=key, value=str(entry))
             for chunk in weight.chunks():
                 self._done += file.write(chunk.data)
+                self.digests[name].update(chunk.data)
                 progress.advance("Writing weights", self._done, self._total)

@@ -16,6 +16,7 @@ from bf16conv.ir.weights import Weight
 
 # Puts a weight's data, or a reference to it, into a tensor that has its name, dims and type already.
 Store = Callable[[Weight, TensorProto], None]
+SEAL = "bf16conv.sha256"
 
 
 def store_inline(weight: Weight, tensor: TensorProto) -> None:
@@ -31,6 +32,10 @@ def to_proto(model: Model, store: Store = store_inline) -> onnx.ModelProto:
     proto.opset_import.extend(helper.make_opsetid(domain, version) for domain, version in model.opsets.items())
     needed = helper.find_min_ir_version_for(proto.opset_import, ignore_unknown=True)
     proto.ir_version = max(proto.ir_version, needed, 4)  # before IR 4, every initializer had to be an input
+    if model.metadata:  # a new conversion, which the source's seal does not speak for
+        kept = [entry for entry in model.source.metadata_props if entry.key != SEAL]
+        del proto.metadata_props[:]
+        proto.metadata_props.extend(kept)
     for key, text in model.metadata.items():
         set_metadata(proto, key, text)
     write_graph(model.graph, proto.graph, store)

@@ -48,15 +48,17 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         f"Runtimes that add in float16 ({names}) {_effect(error)}{', which misses your tolerance' * misses}. "
         "To convert for one of them, give it as --target."
     ),
-    "tf32": lambda target, error, without, switch, node: (
-        f"By default {target} computes float32 products such as {node!r} in TF32, with 11 significant bits. That "
-        f"{_effect(error)}, against {percent(without)} without. Turn it off with {switch}."
+    "open_with": "This holds only if you open the file in {target} with {how}.",
+    "engine_hides_it": lambda runtime, error, **_: (
+        f"{runtime} lacks this file's arithmetic here, and is only {percent(error)} off, so the emulation decides."
+    ),
+    "timed_on_cpu": lambda model, **figures: (
+        f"in the {model} model, {_ran_on_cpu(**figures)}, so the speed-up means little"
     ),
     "rests_on_reading": "How {target} computes {ops} was read in its sources or manuals, and not measured.",
     "target_not_at_hand": (
         "The file was made for the target {target!r}. To emulate its arithmetic, give its table as --target."
     ),
-    "no_such_arithmetic": "{target} has no {dtype} arithmetic; use --dtype {better}",
     "ran_on_cpu": _ran_on_cpu,
     "runtime_deviates": _deviates,
     "layers_unseen": "The tensors inside the model could not be compared: {why}",
@@ -76,8 +78,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "{runtime} draws other random numbers at {node!r} in each run, which may be the whole difference; the default"
         " engine gives both models the same ones"
     ),
-    "target_refuses_result": "{target} loads the original, and refuses the result: {refusal}",
-    "no_bfloat16_instructions": "This CPU has no bfloat16 instructions (avx512_bf16 or AMX): expect no gain.",
+    "target_refuses_result": "{target} takes the original, and refuses the result: {refusal}",
+    "no_bfloat16_instructions": "This CPU lacks avx512_bf16 and AMX, so bfloat16 is far slower here than float32.",
     "no_fast_kernels": "{runtime} uses no {dtype} instructions on this CPU: expect no gain.",
     "timed_on_synthetic_inputs": "The inputs were synthetic.",
 }

@@ -113,7 +113,11 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "broken_output": "{output!r}: {faults}",
     "not_close": "{output!r}: {count:,} of {elements:,} values are beyond atol + rtol * |original|",
     "misses_tolerance": _too_large("which misses the tolerance of"),
-    "reference_not_finite": "{output!r}: float32 has no finite value to compare with",
+    "reference_not_finite": (
+        "{output!r}: the original is NaN or Inf there, so only {count:,} of {elements:,} values were compared; "
+        "give data that it can take, or leave that output out with --outputs"
+    ),
+    "partly_compared": "{output!r}: {count:,} of {elements:,} values are NaN or Inf in float32, so not compared.",
     "no_class_axis": "{output!r}: has no class axis, so top1 cannot be measured",
     "large_error": _too_large("over the default limit of"),
     "hidden_loss": _hidden_loss,

@@ -71,9 +71,12 @@ def _chosen(dtype: str, tried: Sequence[Any], synthetic: bool, **_: object) -> s
     return f"Chose {dtype}: {why}."
 
 
-def _other_passes(dtype: str, rel_l2: float | None, share: float | None, **_: object) -> str:
+def _other_passes(
+    dtype: str, rel_l2: float | None, share: float | None, names: str = "", error: float = 0, **_: object
+) -> str:
     work = f" and {percent(share)} of the work in 16 bits" * (share is not None)
-    return f"In {dtype} it passes, with an error of {percent(rel_l2)}{work}."
+    elsewhere = f" On {names} the error is about {percent(error)}; to convert for one of those, give it as --target."
+    return f"In {dtype} it passes, with an error of {percent(rel_l2)}{work}.{elsewhere * bool(names)}"
 
 
 def _interface_error(rel_l2: float, too_much: bool, **_: object) -> str:
@@ -84,6 +87,12 @@ def _interface_error(rel_l2: float, too_much: bool, **_: object) -> str:
 def _fix_passes(rel_l2: float, undoes: bool, **_: object) -> str:
     undoing = " But that undoes the conversion: no work is left in 16 bits." * undoes
     return f"Keep the nodes to blame in float32, which passes with an error of {percent(rel_l2)}.{undoing}"
+
+
+def _setting_passes(rel_l2: float, setting: str, **_: object) -> str:
+    return (
+        f"The runtime narrows float32 nodes too. Opened with {setting}, it passes, with an error of {percent(rel_l2)}."
+    )
 
 
 _SEARCH = "Let the search find the nodes to keep in float32"
@@ -119,12 +128,15 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "only_one_type": "Only {dtype} was tried, since {target} computes in no other 16-bit type.",
     "interface_error": _interface_error,
     "fix_passes": _fix_passes,
+    "setting_passes": _setting_passes,
     # The next step
     "try_another_runtime": "Try another runtime or version: no conversion mends what it gets wrong in float32.",
     "record_again": "Convert with --tune or --keep-fp32, or in the other type, and record the outputs again.",
     "tune_alone": "Convert {model} alone, with --tune: the folder's --metric does not apply to it.",
     "widen_in_rule_file": "Leave the inputs and outputs in float32: remove the rule file's option that narrows them.",
-    "use_its_type": "Use the type that {target} computes in.",
+    "give_data": "Check it on real inputs. Made-up ones cannot show what to keep in float32.",
+    "use_setting": _setting_passes,
+    "tune_with_setting": f"{_SEARCH}. The runtime narrows those too, unless you open the file with {{setting}}.",
     "use_other_type": lambda **figures: f"Use the other type. {_other_passes(**figures)}",
     "try_both_types": "The models that miss would pass in {dtype}. Try both types on the folder.",
     "measure_ranges": "Convert it with these inputs, which measures the values and keeps them within float16's range.",
