@@ -145,6 +145,7 @@ def diff(
     engine: str | None = None,
     rules: Rules = (),
     kernels: UserKernels | None = None,
+    max_seconds: float | None = None,
 ) -> Report:
     """Run two models on the same inputs, and report how far apart they are. With no data, the inputs are synthetic."""
     request = _request(locals(), but=["fp32", "bf16"])

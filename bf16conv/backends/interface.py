@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from bf16conv.backends.timing import seconds_per_call
 from bf16conv.support.diagnostics import Diagnostic
+from bf16conv.support.errors import ExecutionError
 
 if TYPE_CHECKING:  # a runtime's own process starts faster without onnx
     from bf16conv.ir.graph import Graph, Model, Node, Value
@@ -45,10 +46,18 @@ class Session(ABC):
 
     model: Model
     entered: Collection[Graph] | None = None  # the bodies that have run; None if the backend cannot tell
+    streams = False  # it reads its weights again for each run, so batches had better share one
 
     @abstractmethod
     def run(self, feed: Feed) -> dict[str, Any]:
         """The outputs by name, with 16-bit ones widened to float32. Raises ExecutionError."""
+
+    def run_some(self, feeds: Sequence[Feed], room: int) -> Sequence[Outputs | ExecutionError]:
+        """Runs the first feed, and those after it that can share its weights within `room` bytes."""
+        try:
+            return [self.run(feeds[0])]
+        except ExecutionError as error:
+            return [error]
 
     def seconds(self, feed: Feed, repeats: int) -> float:
         """Of one run, on average."""
@@ -89,6 +98,25 @@ class Event(NamedTuple):
 
 
 @dataclass
+class Work:
+    """What some runs computed."""
+
+    multiply_adds: Counter[str] = field(default_factory=Counter)  # by the node's id
+    results: int = 0  # elements that those nodes made
+    runs: int = 0
+
+    def add(self, other: Work) -> None:
+        self.multiply_adds.update(other.multiply_adds)
+        self.results, self.runs = self.results + other.results, self.runs + other.runs
+
+
+class Counted(dict[str, Any]):
+    """The outputs of a run whose work was counted."""
+
+    work: Work
+
+
+@dataclass
 class State:
     """One emulated run in progress. A fork resumes from the same place."""
 
@@ -97,15 +125,17 @@ class State:
     overrides: Mapping[Node, Override] = field(default_factory=dict)
     position: int = 0
     counts: Counter[Node] = field(default_factory=Counter)  # of iterations and random draws
+    work: Work | None = None  # if it is counted
 
     def fork(self, overrides: Mapping[Node, Override]) -> State:
-        return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides)
+        return replace(self, values=dict(self.values), counts=self.counts.copy(), overrides=overrides, work=None)
 
 
 class Emulation(Session):
     """A session whose runs can be followed and changed node by node."""
 
     entered: Collection[Graph]
+    counts_work = False  # set it before the first run, and the outputs are `Counted`
 
     def emulation(self) -> Emulation:
         return self

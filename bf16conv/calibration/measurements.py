@@ -1,27 +1,27 @@
 """Runs a model in float32 for what its plan needs: its tensors' extremes, its Convs' input levels, and its work."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from bf16conv.backends.interface import Emulation, Feed, Kernel, Outputs
+from bf16conv.backends.interface import Counted, Emulation, Feed, Kernel, Outputs
 from bf16conv.config.rules import InputLevels
 from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.summary import MultiplyAdds
 from bf16conv.data.batches import Batch
-from bf16conv.ir.graph import Model, Node, Value, present
+from bf16conv.ir.graph import Node, Value, present
 from bf16conv.ir.ops import HEAVY
-from bf16conv.ir.shapes import infer_shapes
-from bf16conv.ir.work import estimated_multiply_adds, multiply_adds
 from bf16conv.numerics.formats import Array
 from bf16conv.steps.stepping import Stepping
+from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError
 from bf16conv.synthetic.values import table_ends
+from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.evaluator import Evaluator
 
 PartialSums = Callable[[Kernel, list[Any], list[Any]], float]  # the largest, from a node's kernel, inputs and outputs
@@ -70,12 +70,15 @@ def extremes(
                 found.peaks[made] = max(found.peaks[made], peak)
         return runner.finish(state)
 
-    for batch in batches:
+    for number, batch in enumerate(batches):
         feed: Feed = batch.feed
         for step in stepping.steps(batch):
             entered = len(runner.entered)
             try:
-                outputs = run(feed)
+                with progress.during(
+                    "Measuring ranges", number, len(batches) if isinstance(batches, Sized) else None, step.number == 0
+                ):
+                    outputs = run(feed)
             except ExecutionError:
                 if step.is_optional:
                     break
@@ -115,33 +118,17 @@ def _short(number: float) -> float:
     return float(f"{number:.3g}")
 
 
-def count_work(converted: Candidate, evaluator: Evaluator) -> MultiplyAdds | None:
-    """Gives None if all the heavy nodes have one type: their share then needs no count."""
+def count_work(converted: Candidate, evaluator: Evaluator, found: Comparison) -> MultiplyAdds | None:
+    """Takes the check's counts, unless a pass has made new heavy nodes. If all have one type, none is needed."""
     model = converted.analysis.model
-    if len({node in converted.plan.narrow for node in model.graph.walk() if node.kind in HEAVY}) < 2:
+    heavy = [node for node in model.graph.walk() if node.kind in HEAVY]
+    if not found.batches or len({node in converted.plan.narrow for node in heavy}) < 2:
         return None
-    feed = evaluator.typical_feed()
-    sizes = {name: list(held.shape) for name, held in feed.items() if hasattr(held, "shape")}
-    return _by_inference(model, sizes) or _by_running(evaluator.check.emulator.open(model), feed)
-
-
-def _by_inference(model: Model, sizes: dict[str, list[int]]) -> MultiplyAdds | None:
-    """None where only a run can tell: a shape is unknown, or a heavy node lies in a branch or a loop."""
-    heavy = [node for node in model.graph.nodes if node.kind in HEAVY]
-    if len(heavy) < sum(node.kind in HEAVY for node in model.graph.walk()):
-        return None
-    needed = {value for node in heavy for value in present((*node.inputs, node.output(0)))}
-    shapes = infer_shapes(model, sizes=sizes, of=needed)
-    if any(value not in shapes or None in shapes[value] for value in needed):
-        return None
-    return {node.id: estimated_multiply_adds(node, shapes) for node in heavy}
-
-
-def _by_running(runner: Emulation, feed: Feed) -> MultiplyAdds | None:
-    work = Counter[str]()
+    if {(node.id, node.op) for node in heavy} <= {(node.id, node.op) for node in evaluator.original.graph.walk()}:
+        return +found.work.multiply_adds or None
+    (runner := evaluator.check.emulator.open(model)).counts_work = True
     with suppress(ExecutionError):
-        for node, inputs, outputs in runner.events(runner.start(feed)):
-            if node.kind in HEAVY:
-                work[node.id] += multiply_adds(node, [np.shape(held) for held in inputs], np.shape(outputs[0]))
-        return +work or None
+        outputs = runner.run(evaluator.typical_feed())
+        assert isinstance(outputs, Counted)
+        return +outputs.work.multiply_adds or None
     return None

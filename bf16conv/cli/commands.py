@@ -51,7 +51,7 @@ def convert(model: Path, **given: Any) -> None:
 @flags.verbose
 @click.argument("original", type=flags.PATH)
 @click.argument("converted", type=flags.PATH, required=False)
-@flags.declared(*_INPUTS, *_CHECKS, "rules", "recorded", "save_inputs", "json", "html")
+@flags.declared(*_INPUTS, *_CHECKS, "rules", "recorded", "max_seconds", "save_inputs", "json", "html")
 @click.option("--target", metavar="NAME|FILE", help="Emulate this runtime's arithmetic.  [default: CONVERTED's own]")
 def diff(original: Path, converted: Path | None, **given: Any) -> None:
     """Report how far CONVERTED's outputs are from ORIGINAL's. Any two models with one interface will do, or folders.

@@ -15,11 +15,12 @@ import click
 
 from bf16conv.support import progress
 from bf16conv.support.collector import collector_paused
+from bf16conv.support.diagnostics import Diagnostic
 from bf16conv.support.errors import Error, printable
 
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 _PATIENCE = 0.3  # seconds before a bar appears
-_FIRST_LINE = 10.0
+_FIRST_LINE, _LONGEST_SILENCE = 10.0, 60.0
 
 
 class Commands(click.Group):
@@ -53,7 +54,7 @@ def working() -> Iterator[None]:
         for ending in (getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)):
             if signal.getsignal(ending) is not signal.SIG_IGN:  # as it is under nohup
                 stack.callback(signal.signal, ending, signal.signal(ending, signal.default_int_handler))
-        stack.enter_context(progress.listening(_Bar(stack) if sys.stderr.isatty() else _Lines()))
+        stack.enter_context(progress.listening(_Bar(stack) if sys.stderr.isatty() else _Lines(), _tell))
         yield
 
 
@@ -106,12 +107,29 @@ class _Bar:
 
 
 class _Lines:
-    """For a log: a plain line after 10 seconds, and then each time that the wait has tripled."""
+    """For a log: a line after 10 seconds, then each time that the wait has doubled, and at least once a minute."""
 
     def __init__(self) -> None:
         self._start, self._due = time.monotonic(), _FIRST_LINE
+        self._began = "", 0.0, self._start  # the task, how much of it was done, and when
 
     def __call__(self, task: str, done: float, total: float | None) -> None:
-        if (waited := time.monotonic() - self._start) >= self._due:
-            self._due = 3 * waited
-            click.echo(f"{task}: {f'{done / total:.0%}' if total else f'{done:.0f} done'} ({waited:.0f} s)", err=True)
+        now = time.monotonic()
+        if task != self._began[0] or done < self._began[1]:
+            self._began = task, done, now
+        if (waited := now - self._start) >= self._due:
+            self._due, (_, before, since) = waited + min(waited, _LONGEST_SILENCE), self._began
+            left = (
+                f", about {(total - done) * (now - since) / (done - before):.0f} s left"
+                if total and done > before
+                else ""
+            )
+            click.echo(
+                f"{task}: {f'{done / total:.0%}' if total else f'{done:.0f} done'} ({waited:.0f} s{left})", err=True
+            )
+
+
+def _tell(news: Diagnostic) -> None:
+    from bf16conv.report.sentences import sentence
+
+    click.echo(printable(sentence(news)), file=sys.stderr)  # the bar replaces that stream, to stay below its lines

@@ -147,7 +147,7 @@ class Request(Choices):
         kinds.SWITCH, "With --data, do not keep the few nodes that make most of an error in float32."
     )
     max_seconds: float | None = _option(
-        kinds.AMOUNT, "End --tune in about this time for each model, its last check included.", "N"
+        kinds.AMOUNT, "End in about this time for each model. A search keeps its best; an unfinished check fails.", "N"
     )
 
     # What to write
@@ -267,7 +267,6 @@ def _conflicts(request: Request) -> Iterator[str]:
         ("recorded", "data"): "--recorded needs --data, the batches that the outputs were recorded on",
         ("labels", "data"): "--labels needs --data",
         ("steps", "carry"): "--steps needs --carry OUTPUT=INPUT",
-        ("max_seconds", "tune"): "--max-seconds needs --tune",
     }
     yield from (text for (name, other), text in needs.items() if request.has(name) and not request.has(other))
     clashes = {

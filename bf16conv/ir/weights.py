@@ -1,10 +1,11 @@
 """Handles to constant tensors. Nothing is read until it is converted, run or saved."""
 
 import math
+import mmap
 import os
 import posixpath
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from bf16conv.support.errors import Error, brief
 # A constant of this many elements is a weight: it is stored once, and kept out of onnx's C++ calls.
 WEIGHT_ELEMENTS = 1024
 _CHUNK_BYTES = 1 << 20  # stays in the processor's cache between the passes over it
+_MAPPED_BYTES = 1 << 20  # a smaller tensor is quicker to copy
 _PACKED_BITS = {"INT4": 4, "UINT4": 4, "FLOAT4E2M1": 4, "INT2": 2, "UINT2": 2, "FLOAT6E2M3": 6, "FLOAT6E3M2": 6}
 
 
@@ -38,6 +40,10 @@ class Weight:
     scale: Array | None = None  # of the tensor's rank, and broadcast over it
     narrowed: Format | None = None
     filters: Filters | None = None
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "size", math.prod(self.proto.dims))
 
     @classmethod
     def of(cls, array: Array) -> "Weight":
@@ -48,10 +54,6 @@ class Weight:
         if self.narrowed:
             return self.narrowed.onnx_type
         return TensorProto.FLOAT if self.is_widened else self.proto.data_type
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.proto.dims)
 
     @property
     def is_large(self) -> bool:
@@ -87,8 +89,15 @@ class Weight:
     def to(self, format: Format, filters: Filters | None = None) -> "Weight":
         return replace(self, narrowed=format, filters=filters)
 
-    def array(self) -> Array:
-        stored = self._stored()
+    @property
+    def is_mappable(self) -> bool:
+        """Whether it can be used where it lies in its file, so that the system's file cache is all that holds it."""
+        is_aligned = bool(self.file) and self.offset % 4 == 0 and self.nbytes >= _MAPPED_BYTES
+        return is_aligned and self.data_type == self.proto.data_type == TensorProto.FLOAT and not self._is_derived
+
+    def array(self, *, mapped: bool = False) -> Array:
+        """A `mapped` array may be a view of the file, which it keeps open: it is for one use."""
+        stored = self._stored(mapped=mapped)
         return self._derived(stored, 0) if self._is_derived else stored
 
     def chunks(self) -> Iterator[Array]:
@@ -122,10 +131,10 @@ class Weight:
         dtype = helper.tensor_dtype_to_np_dtype(self.data_type)
         return (widen(chunk.view(dtype)) for chunk in self.chunks())
 
-    def _stored(self) -> Array:
+    def _stored(self, *, mapped: bool = False) -> Array:
         proto = self.proto
         if self.file:
-            raw = self._read(0, _byte_length(proto.data_type, self.size))
+            raw = self._read(0, _byte_length(proto.data_type, self.size), mapped=mapped and self.offset % 4 == 0)
             if TensorProto.DataType.Name(proto.data_type) not in _PACKED_BITS:
                 return raw.view(helper.tensor_dtype_to_np_dtype(proto.data_type)).reshape(proto.dims)
             proto = TensorProto(dims=proto.dims, data_type=proto.data_type, raw_data=raw.tobytes())
@@ -142,12 +151,18 @@ class Weight:
         for start in range(0, length, size):
             yield raw[start : start + size]
 
-    def _read(self, start: int, count: int) -> Array:
+    def _read(self, start: int, count: int, *, mapped: bool = False) -> Array:
         assert self.file
+        raw, start = np.zeros(0, np.uint8), self.offset + start
         try:
             with self.file.open("rb") as file:
-                raw = np.fromfile(file, np.uint8, count, offset=self.offset + start)
+                if not mapped or count < _MAPPED_BYTES:
+                    raw = np.fromfile(file, np.uint8, count, offset=start)
                 is_same = _stamp(os.fstat(file.fileno())) == self.stamp
+                if mapped and is_same and count >= _MAPPED_BYTES:
+                    before = start % mmap.ALLOCATIONGRANULARITY
+                    view = mmap.mmap(file.fileno(), before + count, access=mmap.ACCESS_READ, offset=start - before)
+                    raw = np.frombuffer(view, np.uint8, offset=before)
         except OSError as error:
             raise Error(f"{self.file}: cannot be read: {error.strerror}") from error
         if len(raw) != count or not is_same:

@@ -11,7 +11,7 @@ from bf16conv.config.kinds import PLACEHOLDERS
 from bf16conv.config.options import Options, default_output
 from bf16conv.config.request import AUTO, EVERY_OUTPUT, Request
 from bf16conv.config.targets import ANY_RUNTIME, load_target
-from bf16conv.conversion.build import build
+from bf16conv.conversion.build import Candidate, build
 from bf16conv.ir.graph import IN_MEMORY, Model
 from bf16conv.numerics.formats import FORMATS
 from bf16conv.pipeline.attempts import TypeTried, verify_or_explain
@@ -19,11 +19,14 @@ from bf16conv.report.data import FolderData, NextStep, ReportData
 from bf16conv.search.fixes import FIX_PASSES, try_fixes
 from bf16conv.search.mending import BUDGET
 from bf16conv.search.summary import Attempt
+from bf16conv.support import progress
 from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import ExecutionError
 from bf16conv.verify.evaluator import Evaluator
 from bf16conv.verify.findings import WARN_ABOVE
 from bf16conv.verify.verification import Verification
+
+_CHANGED = 0.9  # two runs that are equally good differ by about a tenth
 
 
 def try_alternatives(last: Attempt, evaluator: Evaluator, options: Options) -> Attempt:
@@ -31,46 +34,61 @@ def try_alternatives(last: Attempt, evaluator: Evaluator, options: Options) -> A
     result, checked = last.candidate, last.verification
     if checked.blames_the_runtime:
         return last
+    others = [name for name in options.types if name != result.options.format.name]
     with suppress(ExecutionError):  # nobody asked for these runs
         checked = try_fixes(checked, result, evaluator)
-        if checked.synthetic:  # the next step is to give data
+        if checked.synthetic or checked.has_room or not checked.is_inaccurate:
             return replace(last, verification=checked)
+        if result.options.choices.narrow_all_io or result.options.choices.narrow_io:
+            with evaluator.budget.job("interface"):
+                result = result.saying(_try_interface(result, evaluator))
+        if others and not (options.chooses_type or last.tuning):
+            with evaluator.budget.job("other_type", "--dtype", others[0]):
+                result = result.saying(_try_type(last, evaluator, options.choosing(dtype=others[0])))
         checked = try_setting(checked, result.model, evaluator)
-        if checked.is_inaccurate and (result.options.choices.narrow_all_io or result.options.choices.narrow_io):
-            # With every node in float32, what is left is the error of the interface, which no choice of nodes mends.
-            bare = build(result.preparer, result.options.choosing(keep_fp32=("*",), force_narrow=()))
-            alone = evaluator.try_model(bare.model)
-            too_much = not evaluator.judge(alone).is_accurate
-            result = result.saying(note("interface_error", rel_l2=alone.error, too_much=too_much))
-        others = [name for name in options.types if name != result.options.format.name]
-        if checked.is_inaccurate and others and not (options.chooses_type or last.tuning):
-            tried = _try_type(evaluator, options.choosing(dtype=others[0]))
-            other, elsewhere = TypeTried.of([tried]), tried.verification.said("float16_sums")
-            if other.passes and other.work >= TypeTried.of([last]).work - BUDGET:
-                figures = {"dtype": other.dtype, "rel_l2": other.rel_l2, "share": other.narrow_share}
-                figures |= (
-                    {"names": elsewhere.figures["names"], "error": elsewhere.figures["error"]} if elsewhere else {}
-                )
-                result = result.saying(note("other_type_passes", None, **figures))
     return replace(last, candidate=result, verification=checked)
 
 
 def try_setting(checked: Verification, model: Model, evaluator: Evaluator) -> Verification:
     """Notes if a model that misses would pass with the runtime told to leave its float32 nodes alone."""
-    if checked.is_inaccurate and evaluator.check.rereads and (target := model.target) and target.float32_in:
-        found = evaluator.try_model(replace(model, target=(target := replace(target, keeps_float32=True))))
-        if evaluator.judge(found).is_accurate:
+    if not (checked.is_inaccurate and evaluator.check.rereads and (target := model.target) and target.float32_in):
+        return checked
+    model = replace(model, target=(target := replace(target, keeps_float32=True)))
+    with evaluator.budget.job("setting", "--target", target.name + target.suffix):
+        for run in checked.comparison.worst[:1]:  # where the setting changes little, one batch shows that
+            if evaluator.try_model(model, [run.batch], brief=True).error > _CHANGED * run.error > 0:
+                return checked
+        if evaluator.judge(found := evaluator.try_model(model)).is_accurate:
             return checked.saying(note("setting_passes", rel_l2=found.error, setting=target.suffix[1:]))
     return checked
 
 
-def _try_type(evaluator: Evaluator, options: Options) -> Attempt:
+def _try_interface(result: Candidate, evaluator: Evaluator) -> Diagnostic:
+    """With every node in float32, what is left is the error of the interface, which no choice of nodes mends."""
+    evaluator.budget.spend(plans=1)
+    alone = evaluator.try_model(
+        build(result.preparer, result.options.choosing(keep_fp32=("*",), force_narrow=())).model
+    )
+    return note("interface_error", rel_l2=alone.error, too_much=not evaluator.judge(alone).is_accurate)
+
+
+def _try_type(last: Attempt, evaluator: Evaluator, options: Options) -> Diagnostic:
     """Ranges cost another run of the original, so they are measured only if float16 fails without them."""
-    plain = build(evaluator.original, options)
-    attempt = Attempt(plain, verify_or_explain(evaluator, plain.model))
-    if attempt.verification.is_inaccurate and (fitted := fit_to_ranges(plain, evaluator)).model is not plain.model:
-        attempt = Attempt(fitted, verify_or_explain(evaluator, fitted.model))
-    return attempt
+    batches = len(evaluator.stored)
+    evaluator.budget.spend(batches=batches, plans=1)
+    with progress.during(f"Trying {options.format.name}", 0, 1):
+        plain = build(evaluator.original, options)
+        tried = Attempt(plain, verify_or_explain(evaluator, plain.model))
+        if tried.verification.is_inaccurate and not options.format.has_full_range:
+            evaluator.budget.spend(batches=2 * batches, plans=1)
+            if (fitted := fit_to_ranges(plain, evaluator)).model is not plain.model:
+                tried = Attempt(fitted, verify_or_explain(evaluator, fitted.model))
+    other, elsewhere = TypeTried.of([tried]), tried.verification.said("float16_sums")
+    figures = {"dtype": other.dtype, "rel_l2": other.rel_l2, "share": other.narrow_share}
+    if not other.passes or other.work < TypeTried.of([last]).work - BUDGET:
+        return note("other_type_in_vain", None, **figures, passes=other.passes)
+    figures |= {"names": elsewhere.figures["names"], "error": elsewhere.figures["error"]} if elsewhere else {}
+    return note("other_type_passes", None, **figures)
 
 
 def advise(report: ReportData | FolderData, request: Request) -> NextStep | None:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from bf16conv.calibration.measurements import count_work
@@ -15,11 +16,11 @@ from bf16conv.ir.io.seal import SEAL_BYTES
 from bf16conv.ir.io.single_file import encode
 from bf16conv.numerics.formats import FORMATS
 from bf16conv.search.mending import mend
-from bf16conv.search.search import Deadline
 from bf16conv.search.summary import Attempt, Verify
 from bf16conv.search.tuning import tune
 from bf16conv.support.diagnostics import Verdict, note, worst_verdict
 from bf16conv.support.errors import ExecutionError, NoKernelError
+from bf16conv.verify.budget import OutOfTime
 from bf16conv.verify.check import Check
 from bf16conv.verify.evaluator import Evaluator
 from bf16conv.verify.verification import Verification, unverified, verify
@@ -28,25 +29,28 @@ from bf16conv.verify.verification import Verification, unverified, verify
 def first_plan(evaluator: Evaluator, options: Options) -> Candidate:
     """Converts by the rules and, for float16, by the measured ranges."""
     check = evaluator.check
-    if not check.is_synthetic:
-        len(evaluator.stored)  # bad data shows before any work is done
+    with suppress(OutOfTime), evaluator.in_time():  # the check then fails, and says why
+        if not check.is_synthetic:
+            len(evaluator.stored)  # bad data shows before any work is done
     first = build(evaluator.original, options)
-    is_settled = check.is_synthetic and (check.request.no_verify or options.user.measured)
-    return first if is_settled else fit_to_ranges(first, evaluator)
+    if check.is_synthetic and (check.request.no_verify or options.user.measured):
+        return first
+    with suppress(OutOfTime), evaluator.in_time():
+        return fit_to_ranges(first, evaluator)
+    return first
 
 
 def improve(first: Candidate, evaluator: Evaluator, verify: Verify, share: float = 1) -> Attempt:
     """Verifies a plan, then tunes or mends it. It gets this `share` of the time limit; with 0, it searches nothing."""
     request, started = evaluator.check.request, time.monotonic()
-    deadline = Deadline(request.max_seconds and request.max_seconds * share if share else 0)
+    deadline = evaluator.deadline.part(share)
     attempt = verify(first)
     found = attempt.verification.comparison
-    if not (found.outputs or found.crash):
+    if found.cut_off or not (found.outputs or found.crash):
         return attempt
     if request.tune:
         # For a trial that is under way at the deadline, and for writing and verifying the result.
-        deadline.reserve(3 * (time.monotonic() - started))
-        attempt = tune(attempt, evaluator, verify, deadline)
+        attempt = tune(attempt, evaluator, verify, deadline.part(but=3 * (time.monotonic() - started)))
         # All that is left to mend is a loss that may not matter, and so was worth no search.
         checked = attempt.verification
         if checked.is_inaccurate or all(each.code != "possible_loss" for each in checked.diagnostics):
@@ -61,9 +65,7 @@ def try_in_memory(evaluator: Evaluator, options: Options, share: float = 0) -> A
         return Attempt(candidate, verify_or_explain(evaluator, candidate.model))
 
     attempt = improve(first_plan(evaluator, options), evaluator, verify, share)
-    return replace(
-        attempt, work=count_work(attempt.candidate, evaluator) if attempt.verification.comparison.batches else None
-    )
+    return replace(attempt, work=count_work(attempt.candidate, evaluator, attempt.verification.comparison))
 
 
 def verify_or_explain(evaluator: Evaluator, converted: Model, *, layers: bool = False) -> Verification:
@@ -124,7 +126,7 @@ def choose_type(
 
     # The likelier winner goes first. If it cannot be beaten, the other needs no search.
     for dtype in sorted(options.types, key=lambda name: FORMATS[name].has_full_range != synthetic):
-        attempts = try_all(options.choosing(dtype=dtype), 0 if is_settled else 1 / len(options.types))
+        attempts = try_all(options.choosing(dtype=dtype), 0 if is_settled else 1 / (len(options.types) - len(results)))
         results[tried := TypeTried.of(attempts, searched=not is_settled)] = attempts
         is_settled = tried.passes and (synthetic or tried.work == 1)
     both = sorted(results, key=lambda tried: tried.dtype)

@@ -14,6 +14,7 @@ from bf16conv.config.options import Options, default_output, resolve_options
 from bf16conv.config.request import Request
 from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.summary import Sizes, summarise
+from bf16conv.ir.graph import Model
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import Draft
 from bf16conv.pipeline.advice import advise, try_alternatives
@@ -71,15 +72,15 @@ def deliver(plan: Plan, evaluator: Evaluator, options: Options, draft: Draft) ->
         verify = partial(writer.write_and_verify, layers=layers and not request.tune)
         last = plan if isinstance(plan, Attempt) else improve(plan, evaluator, verify)
         # Whatever the search did, the verdict is of the bytes that are in the draft now.
-        if writer.written is not last.candidate.model or (layers and request.tune):
+        if (layers and request.tune) or not writer.restore(last.candidate):
             last = replace(last, verification=writer.write_and_verify(last.candidate, layers=layers).verification)
         last = try_alternatives(last, evaluator, options)
-    result, checked = last.candidate, last.verification
+    result, checked = last.candidate, last.verification.saying(*evaluator.budget.left_out.values())
     if _log.isEnabledFor(logging.DEBUG):
         for node, (precision, reason) in result.plan.rulings.items():
             _log.debug("%s (%s): %s, %s", node.id, node.op, precision, reason_text(reason))
     sizes = None if draft.is_scratch else Sizes(before=_size(evaluator.original.files()), after=_size(writer.files))
-    work = count_work(result, evaluator) if checked.comparison.batches else None
+    work = count_work(result, evaluator, checked.comparison)
     summary = with_load(summarise(result, measured=work, sizes=sizes), writer.load)
     published = (draft.final.parent / file.relative_to(draft.path.parent) for file in writer.files)
     files = (*files_read([evaluator.original], options, evaluator.check), *draft.inputs, *published)
@@ -96,13 +97,25 @@ class _Writer:
 
     def __init__(self, evaluator: Evaluator, draft: Draft) -> None:
         self._evaluator, self._draft = evaluator, draft
-        self.written: object = None
+        self._written: Model | None = None
+        self._verified: list[tuple[Model, dict[Path, str], Load | None]] = []
         self.files: dict[Path, str] = {}  # with their SHA-256
         self.load: Load | None = None
 
     def write(self, candidate: Candidate) -> None:
+        self._written = None  # should the writing be interrupted
         self.files = self._draft.write(candidate.model, self._evaluator.check.request.external_data)
-        self.written = candidate.model
+        self._written = candidate.model
+
+    def restore(self, candidate: Candidate) -> bool:
+        """Says whether the draft holds this candidate's verified bytes, after writing them again if need be."""
+        for model, files, loaded in self._verified:
+            if model is candidate.model:
+                if self._written is not model:
+                    self.write(candidate)
+                self.load = loaded
+                return self.files == files
+        return False
 
     def write_and_verify(self, candidate: Candidate, *, layers: bool) -> Attempt:
         self.write(candidate)
@@ -111,6 +124,7 @@ class _Writer:
         with trying_target(reopened, self._evaluator) as loads:
             checked = verify_or_explain(self._evaluator, reopened, layers=layers)
         self.load = next(iter(loads), None)
+        self._verified.insert(0, (candidate.model, self.files, self.load))
         return Attempt(candidate, checked)
 
 

@@ -55,7 +55,9 @@ def diff_models(
     files = files_read(
         filter(None, [evaluator.original, model, made.model if made else None]), options, evaluator.check
     )
-    report = ReportData.of(checked, summarise(made) if made else None, None, files)
+    report = ReportData.of(
+        checked.saying(*evaluator.budget.left_out.values()), summarise(made) if made else None, None, files
+    )
     return replace(report, next_step=advise(report, request))
 
 

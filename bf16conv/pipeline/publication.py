@@ -16,6 +16,7 @@ from bf16conv.ir.io.save import DataNames, Draft, data_path, drafting
 from bf16conv.ir.io.seal import our_files, why_not_ours
 from bf16conv.report.as_json import as_json, as_text
 from bf16conv.report.data import FolderData, ReportData
+from bf16conv.steps.stepping import as_given
 from bf16conv.support.errors import Error
 from bf16conv.support.files import check_writable, replacing
 from bf16conv.verify.check import Check
@@ -76,7 +77,7 @@ class Publication(ExitStack):
     def add_batches(self, subfolder: str, evaluator: Evaluator) -> None:
         if folder := self._request.save_inputs:
             self._batches = self._batches or self.enter_context(replacing(folder.resolve()))
-            save_inputs(self._batches / subfolder, evaluator.batches)
+            save_inputs(self._batches / subfolder, map(as_given, evaluator.batches))
 
     def add_report(self, report: ReportData | FolderData) -> None:
         if self._request.json:

@@ -13,7 +13,7 @@ from bf16conv.report.data import ReportData
 from bf16conv.report.numbers import counted, how_far, percent, size
 from bf16conv.report.sentences import sentence
 from bf16conv.report.wording import measure_of
-from bf16conv.verify.findings import FAIL_ABOVE, WARN_ABOVE
+from bf16conv.verify.findings import FAIL_ABOVE, KL_FAIL_ABOVE, KL_WARN_ABOVE, WARN_ABOVE
 from bf16conv.verify.gate import Gate
 
 Facts = dict[str, list[str]]  # lines, by their heading
@@ -25,6 +25,9 @@ _FIRST = (
     "synthetic_inputs",
     "built_in_sentences",
     "mended",
+    "left_out",
+    "mending_in_vain",
+    "other_type_in_vain",
     "faster_than_float32",
     "float16_sums",
     "runtime_deviates",
@@ -86,6 +89,12 @@ def _error(report: ReportData, style: Style) -> Iterator[str]:
         place = repr(output.name) + f", the worst of {len(found.outputs)} outputs" * (len(found.outputs) > 1)
         kind = "relative L2" if output.mismatches is None else "of its values differ"
         allowed = f"; by default, {percent(WARN_ABOVE)} warns and {percent(FAIL_ABOVE)} fails" * (not gates.is_set)
+        if (
+            allowed
+            and (tokens := found.next_tokens)
+            and output.name in {tokens.output, *(c.output for c in found.cache)}
+        ):
+            allowed = f"; by default, {percent(FAIL_ABOVE)} fails"
         for gate in (gate for gate in gates.each if _is_plain(gate) and gates.is_set):
             limit = gate.limit(output.name)
             allowed = (
@@ -109,6 +118,14 @@ def _tolerance(report: ReportData, style: Style) -> Iterator[str]:
 
 def _is_plain(gate: Gate) -> bool:
     return gate.metric == "rel_l2" and not gate.score
+
+
+def _next_tokens(report: ReportData, style: Style) -> Iterator[str]:
+    if tokens := report.comparison.next_tokens:
+        line = f"{tokens.kl:.2g} (KL divergence of the next token), over {counted(tokens.tokens, 'position')}"
+        if not report.verification.gate.is_set:
+            line += f"; by default, {KL_WARN_ABOVE:g} warns and {KL_FAIL_ABOVE:g} fails"
+        yield line
 
 
 def _steps(report: ReportData, style: Style) -> Iterator[str]:
@@ -144,6 +161,7 @@ def _sizes(made: ConversionSummary | None) -> str | None:
 LINES: dict[str, Callable[[ReportData, Style], Iterable[str]]] = {
     "Error": _error,
     "Tolerance": _tolerance,
+    "Tokens": _next_tokens,
     "Steps": _steps,
     "Task": _task,
     "Tuned": _tuned,

@@ -32,6 +32,7 @@ def _neighbours_line(near: Neighbours) -> str:
     pooled = f", pooled by {near.pooling}" if near.pooling else ""
     return (
         f"recall: {near.recall:.2%} of the {counted(near.nearest, 'nearest neighbour')} stay, "
+        f"{f'for {near.queries:,} queries ' * (near.queries < near.samples)}"
         f"among {near.samples:,} samples ({near.output}{pooled})"
     )
 

@@ -21,7 +21,7 @@ MOST_LINES = 12  # without the findings and the next step
 _FINDINGS, _TEXTS, _TYPE_LINES = 3, 3, 4
 _HEADLINES = {"pass": "PASSED", "warn": "WARN", "fail": "FAILED", "unverified": "UNVERIFIED"}
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
-_BARE = {"Steps", "Task", "Tolerance"}  # their lines need no heading
+_BARE = {"Steps", "Tokens", "Task", "Tolerance"}  # their lines need no heading
 _ON_BLAME = {"culprits_not_sought", "error_is_spread"}
 _ON_ONE_MODEL = {*_ON_BLAME, "cache_not_stepped", "state_not_stepped", "branches_ruled_out"}
 

@@ -20,15 +20,20 @@ _HELPS = 0.97
 
 def try_fixes(checked: Verification, base: Candidate, evaluator: Evaluator) -> Verification:
     """Runs each fix on top of those before it, on the worst batch. Notes the first few that pass on all the batches."""
+    if checked.comparison.culprits and not checked.comparison.builds_up:  # one step does not explain a drift
+        with evaluator.budget.job("fixes", is_asked=True):
+            return _with_fixes(checked, base, evaluator)
+    return checked
+
+
+def _with_fixes(checked: Verification, base: Candidate, evaluator: Evaluator) -> Verification:
     found, said = checked.comparison, list[Diagnostic]()
-    if not found.culprits or found.builds_up:  # blame sees one step, which does not explain a drift
-        return checked
 
     def tried(before: list[Culprit], culprit: Culprit) -> Culprit:
-        progress.advance("Trying fixes", len(before), _FIXED)
         kept = tuple(dict.fromkeys(node for each in (*before, culprit) for node in each.keep_fp32))
         plan = build(base.preparer, base.options.choosing(keep_fp32=(*base.options.choices.keep_fp32, *kept)))
-        after, undoes = evaluator.try_model(plan.model, [found.worst[0].batch], brief=True), _undoes(base, plan)
+        with progress.during("Trying fixes", len(before), max(_FIXED, len(before) + 1)):
+            after, undoes = evaluator.try_model(plan.model, [found.worst[0].batch], brief=True), _undoes(base, plan)
         is_sought = checked.is_inaccurate and evaluator.check.rereads and not said
         if is_sought and evaluator.judge(after, brief=True).is_accurate:
             whole = evaluator.try_model(plan.model)

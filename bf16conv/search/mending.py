@@ -8,18 +8,20 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import NamedTuple
 
 from bf16conv.blame.effects import Prober
 from bf16conv.search.moves import Move, Plans
-from bf16conv.search.search import QUICK, Deadline, Moves, Score, Search
+from bf16conv.search.search import QUICK, Moves, Score, Search
 from bf16conv.search.summary import Attempt, Verify
 from bf16conv.support import progress
 from bf16conv.support.diagnostics import Diagnostic, FrozenDict, note
 from bf16conv.support.errors import ExecutionError
+from bf16conv.verify.budget import Deadline, OutOfBudget
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.evaluator import Evaluator, distinct
 from bf16conv.verify.findings import judge
@@ -28,6 +30,7 @@ from bf16conv.verify.gate import Gate
 _log = logging.getLogger(__name__)
 BUDGET = 0.05  # of the work
 _TRIED_BATCHES = 32
+_SURVEY = 4  # measuring each node's own error costs about this many runs
 _REASON = "mended: it made much of the error on the data"
 _WHOLE = "whole"
 _NOISE = 1.1  # two plans that are equally good differ by about this factor
@@ -53,6 +56,8 @@ class Losses:
         for output in outputs:
             errors[Place(output.name, _WHOLE)] = math.inf if output.faults else Gate().value(output) or 0.0
             errors |= {Place(output.name, part.kind): part.error for part in output.parts}
+        if tokens := found.next_tokens:
+            errors[Place(tokens.output, "next_tokens_differ")] = math.sqrt(tokens.kl)  # which grows as an error does
         for finding in judge(Gate(), replace(found, outputs=outputs)).findings:
             if finding.excess or finding.code == "possible_loss":
                 is_whole = finding.code in {"large_error", "broken_output"}
@@ -79,43 +84,52 @@ class Losses:
 
 
 def mend(first: Attempt, evaluator: Evaluator, verify: Verify) -> Attempt:
-    """Returns `first` itself if there is nothing to mend, or no cheap way to. Synthetic inputs mend nothing."""
+    """Keeps the `first` conversion if there is nothing to mend, or no cheap way to. Synthetic inputs mend nothing."""
     checked = first.verification
     before = Losses.of(checked.comparison)
-    if checked.synthetic or checked.blames_the_runtime or not before.flagged:
+    if checked.synthetic or checked.blames_the_runtime or checked.has_room or not before.flagged:
         return first
-    try:
-        mender = _Mender(first, evaluator)
-        if not (moves := mender.search()):
+    with evaluator.budget.job("mending", "--tune"):
+        try:
+            mender = _Mender(first, evaluator)
+            moves = mender.search()
+        except ExecutionError as error:  # the verification stands, and says what is wrong
+            _log.info("mend: given up, since %s", error)
             return first
-    except ExecutionError as error:  # the verification stands, and says what is wrong
-        _log.info("mend: given up, since %s", error)
-        return first
-    last = verify(mender.plans.taking(moves))
-    after = Losses.of(last.verification.comparison)
-    is_worse = (
-        last.verification.verdict == "fail" != checked.verdict
-        or last.verification.is_inaccurate > checked.is_inaccurate
-    )
-    if is_worse or not (cured := before.cured_in(after)):
-        return first
-    said = _describe(moves, mender.plans, cured[0], before, after)
-    return replace(first, candidate=last.candidate.saying(said), verification=last.verification)
+        last = verify(mender.plans.taking(moves)) if moves else first
+        after = Losses.of(last.verification.comparison)
+        is_worse = (
+            last.verification.verdict == "fail" != checked.verdict
+            or last.verification.is_inaccurate > checked.is_inaccurate
+            or last.verification.comparison.cut_off
+        )
+        if is_worse or not (cured := before.cured_in(after)):
+            return replace(first, verification=checked.saying(note("mending_in_vain", share=BUDGET)))
+        said = _describe(moves, mender.plans, cured[0], before, after)
+        return replace(first, candidate=last.candidate.saying(said), verification=last.verification)
+    return first
 
 
 class _Mender:
     def __init__(self, first: Attempt, evaluator: Evaluator) -> None:
-        found = first.verification.comparison
+        found, budget = first.verification.comparison, evaluator.budget
         self._evaluator, self._feeds = evaluator, [found.worst[0].batch.feed]
-        self._batches = distinct(islice(evaluator.stored, _TRIED_BATCHES), [found.worst[0].batch], found.hardest)
-        self.plans = Plans(first.candidate, evaluator.check.emulator, self._feeds, (_REASON, _REASON))
+        self._batches = distinct((run.batch for run in found.worst), found.hardest)[:_TRIED_BATCHES]
+        if not budget.affords(batches=found.batches + _SURVEY + 2 * len(self._batches), plans=2):
+            raise OutOfBudget  # before any is spent, so that something else can have it
+        budget.spend(batches=found.batches + _SURVEY, plans=1)  # the result's own check is paid for first
+        with progress.during("Mending: measuring each node", 0, 1):
+            self.plans = Plans(first.candidate, evaluator.check.emulator, self._feeds, (_REASON, _REASON))
+        # Trials take the worst batches and generate no text, unless that hides a finding.
         self._trials: dict[Moves, Losses] = {}
-        # Generating text in every trial takes long, and is needless if the first few steps show every finding.
-        self._is_brief = True
-        if evaluator.check.generates and not self._trial(()).flagged >= Losses.of(found).flagged:
-            self._is_brief, self._trials = False, {}
+        self._is_brief, whole = True, Losses.of(found)
+        if (len(self._batches) < found.batches or evaluator.check.generates) and not self._trial(
+            ()
+        ).flagged >= whole.flagged:
+            self._batches = distinct(islice(evaluator.stored, _TRIED_BATCHES), self._batches)
+            self._is_brief, self._trials = not evaluator.check.generates, {}
         if len(self._batches) == found.batches and not self._trials:
-            self._trials[frozenset()] = Losses.of(found)
+            self._trials[frozenset()] = whole
 
     def search(self) -> Moves:
         if not (helping := self._helping()):
@@ -133,7 +147,8 @@ class _Mender:
 
         search = Search(score, Deadline(None), QUICK)
         search.passes(helping)
-        search.run(self.plans.moves, lambda held_out: self._prober, [m for m in self.plans.moves if m in helping])
+        with suppress(OutOfBudget):  # the plan then keeps more in float32 than it must
+            search.run(self.plans.moves, lambda held_out: self._prober, [m for m in self.plans.moves if m in helping])
         return chosen.moves if (chosen := search.best()) else frozenset()
 
     def _helping(self) -> list[Move]:
@@ -162,12 +177,13 @@ class _Mender:
     def _prober(self) -> Prober:
         flagged, outputs = {place.output for place in self._trial(()).flagged}, self._evaluator.outputs
         scales = dict.fromkeys([name for name in outputs if name in flagged] or outputs, 1.0)
-        return Prober(self.plans.exact, self._feeds, scales)
+        return Prober(self.plans.exact, self._feeds, scales, partial(self._evaluator.budget.spend, batches=1))
 
     def _trial(self, moves: Iterable[Move]) -> Losses:
         if (key := frozenset(moves)) not in self._trials:
-            progress.advance("Mending", len(self._trials), None)
-            found = self._evaluator.try_model(self.plans.taking(key).model, self._batches, brief=self._is_brief)
+            self._evaluator.budget.spend(plans=bool(key))
+            with progress.during("Mending: trying plans", len(self._trials), max(QUICK.trials, len(self._trials) + 1)):
+                found = self._evaluator.try_model(self.plans.taking(key).model, self._batches, brief=self._is_brief)
             self._trials[key] = Losses.of(found)
         return self._trials[key]
 

@@ -13,12 +13,12 @@ from typing import NamedTuple
 from bf16conv.blame.effects import Prober, Suspect
 from bf16conv.search.moves import Move
 from bf16conv.support import progress
+from bf16conv.verify.budget import Deadline
 
 _log = logging.getLogger(__name__)
 _MANY_MOVES = 1000  # probing then takes so long that a plan must be found before it
 _CHEAP = 0.005  # of all the moves' cost
 _WORTH_TAKING = 0.8  # cheap moves stay if they leave no more than this of the error
-_EXPECTED_TRIALS = 20
 Moves = frozenset[Move]
 
 
@@ -26,9 +26,10 @@ class Effort(NamedTuple):
     probes: int  # runs a batch; each resumes at its first change, so costs about half a run
     give_backs: int  # trials that return moves to 16 bits
     slack: float  # the share by which a plan may have too many moves, as each step closer costs a trial
+    trials: int  # that it usually takes
 
 
-THOROUGH, QUICK = Effort(120, 8, 0), Effort(16, 3, 0.25)
+THOROUGH, QUICK = Effort(120, 8, 0, 20), Effort(16, 3, 0.25, 10)
 
 
 @dataclass(frozen=True)
@@ -42,27 +43,6 @@ class Score:
     @property
     def with_margin(self) -> float:
         return self.excess * (1 + self.margin)
-
-
-class OutOfTime(Exception):
-    pass
-
-
-class Deadline:
-    def __init__(self, seconds: float | None) -> None:
-        self._end = math.inf if seconds is None else time.monotonic() + seconds
-
-    def reserve(self, seconds: float) -> None:
-        """For work that must be done whenever the search ends."""
-        self._end -= seconds
-
-    def leaves(self, seconds: float) -> bool:
-        return time.monotonic() + seconds <= self._end
-
-    def check(self, *_: object) -> None:
-        """It also serves as a listener to progress, which interrupts long work."""
-        if not self.leaves(0):
-            raise OutOfTime
 
 
 @dataclass(frozen=True)
@@ -145,8 +125,8 @@ class Search:
         key = frozenset(moves)
         if key not in self.trials:
             self._deadline.check()
-            progress.advance("Trying plans", len(self.trials), max(_EXPECTED_TRIALS, len(self.trials) + 2))
-            with progress.listening(self._deadline.check):
+            expected = max(self._effort.trials, len(self.trials) + 2)
+            with progress.listening(self._deadline.check), progress.during("Trying plans", len(self.trials), expected):
                 self.trials[key] = trial = Trial(key, self._score(key, False))
             _log.info("search, trial %d: %d moves leave %.3g", len(self.trials), len(key), trial.score.error)
         return self.trials[key].score.with_margin <= 1 and (not self.held_out_used or self._holds_on_unseen(key))

@@ -17,12 +17,13 @@ from bf16conv.conversion.summary import narrow_share
 from bf16conv.data.batches import Batch
 from bf16conv.data.replay import Replay
 from bf16conv.search.moves import Plans, deciding_nodes
-from bf16conv.search.search import THOROUGH, Deadline, Moves, OutOfTime, Score, Search, Trial
+from bf16conv.search.search import THOROUGH, Moves, Score, Search, Trial
 from bf16conv.search.speed import report_speed, set_seconds, time_plans
 from bf16conv.search.summary import Attempt, CurvePoint, TuningSummary, Verify, list_moved, trace_curve
 from bf16conv.support import progress
 from bf16conv.support.diagnostics import Diagnostic, failure, note, warning
 from bf16conv.support.errors import Error, ExecutionError
+from bf16conv.verify.budget import Deadline, OutOfTime
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.evaluator import Evaluator
 from bf16conv.verify.findings import hidden_by
@@ -117,6 +118,7 @@ class _Tuner:
     def _search(self, base: Candidate, plain: Comparison, verify: Verify) -> Attempt:
         """Probes are always emulated, and trials run on the user's engine."""
         evaluator, deadline, scales = self._evaluator, self._deadline, self._scales(plain)
+        evaluator.budget.announce()
 
         def score(moves: Moves, held_out: bool) -> Score:
             return self._score(
@@ -139,6 +141,8 @@ class _Tuner:
             search.run(plans.moves, prober)
         except (OutOfTime, KeyboardInterrupt) as stop:
             stopped = "time" if isinstance(stop, OutOfTime) else "interrupt"
+            if stopped == "interrupt":
+                evaluator.budget.interrupt()
         closest = min(search.trials.values(), key=lambda trial: trial.score.excess, default=None)
         chosen = (search.best() if stopped else self._fastest(search, plans)) or closest
         candidate = plans.taking(chosen.moves) if chosen else base

@@ -9,6 +9,7 @@ import numpy as np
 from bf16conv.backends.interface import Feed, Outputs
 from bf16conv.data.batches import Batch
 from bf16conv.data.prompts import QUEUED, completed
+from bf16conv.data.sources import OURS
 from bf16conv.ir.graph import Model
 from bf16conv.ir.state import Decoder
 from bf16conv.numerics.formats import Array, widened_type
@@ -63,7 +64,9 @@ class Carry:
 ONCE = Carry({}, 1)
 
 
-_STEPS = 4  # the prompt, and enough more for a step to read what a step has written
+# Among a batch's extras: how many of its prompt's last tokens the original generated, and the batch without those.
+FORCED, SHORTER = f"{OURS}forced", f"{OURS}shorter"
+STEPS = 4  # the prompt, and enough more for a step to read what a step has written
 _TRACED = 2  # later steps run the same nodes
 
 
@@ -73,7 +76,7 @@ class Decoding:
     generate: int | None = None  # tokens
 
     def steps(self, batch: Batch) -> Iterator[Step]:
-        count = queued(batch) + (self.generate or (_STEPS if batch.is_prompt else 1))
+        count = queued(batch) + ((self.generate and self.generate - forced(batch)) or (STEPS if batch.is_prompt else 1))
         for number in range(count):
             yield Step(
                 number=number,
@@ -108,16 +111,30 @@ class Decoding:
             del following[value.name]
         return completed(decoder, following)
 
-    def next_scores(self, feed: Feed, outputs: Outputs) -> Array:
-        """The logits at each row's last token that is no padding."""
+    def scores_every_token(self, feed: Feed, outputs: Outputs) -> bool:
+        assert self.decoder.logits
+        return np.shape(outputs[self.decoder.logits.name])[:-1] == np.shape(feed[self.decoder.tokens.name])
+
+    def next_scores(self, feed: Feed, outputs: Outputs, back: int = 0) -> Array:
+        """The logits at each row's last token that is no padding, were the last `back` tokens not there."""
         decoder = self.decoder
         assert decoder.logits
         logits: Array = outputs[decoder.logits.name]
         if logits.ndim == 2:
             return logits
-        rows, length = logits.shape[:2]
-        padding = (feed[decoder.mask.name][:, ::-1][:, :length] != 0).argmax(1) if decoder.mask else 0
+        rows, length = len(logits), logits.shape[1] - back
+        padding = (feed[decoder.mask.name][:, ::-1][:, back : back + length] != 0).argmax(1) if decoder.mask else 0
         return np.reshape(logits[np.arange(rows), length - 1 - padding], (rows, -1))
+
+
+def forced(batch: Batch) -> int:
+    return int(batch.extras.get(FORCED, 0))
+
+
+def as_given(batch: Batch) -> Batch:
+    """Gives the batch with the user's own prompt."""
+    given: Batch = batch.extras.get(SHORTER, batch)
+    return given
 
 
 def queued(batch: Batch) -> int:

@@ -2,27 +2,32 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sized
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from bf16conv.backends.interface import Feed, Outputs, Session
+from bf16conv.backends.interface import Counted, Feed, Outputs, Session, Work
 from bf16conv.blame.culprits import Culprit
 from bf16conv.blame.layers import Layer, Layers
 from bf16conv.data.batches import BUILT_IN, CUT, Batch
 from bf16conv.data.export import Export
 from bf16conv.metrics.classes import Classes, classes_of
 from bf16conv.metrics.difference import Difference, OutputError
+from bf16conv.steps.forcing import Expected
+from bf16conv.steps.lockstep import Lockstep, Task, Wanted
 from bf16conv.steps.stepping import ONCE, Decoding, Step, Stepping
 from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError, NoKernelError, TimeLimitError
+from bf16conv.verify.budget import OutOfTime
 from bf16conv.verify.coverage import Coverage, coverage, like_branches
 from bf16conv.verify.drift import CacheError, CacheWatch, Drift, StepError
 from bf16conv.verify.gate import Gate
 from bf16conv.verify.generation import ConvertedFailed, Generating, Generation, TokenWatch
 from bf16conv.verify.neighbours import Neighbours, NeighbourWatch, pooling_of
+from bf16conv.verify.next_tokens import NextTokens, NextTokenWatch
 from bf16conv.verify.task import Accuracy, OwnScore, TaskScore
 
 _BLAMED_BATCHES = 2
@@ -34,8 +39,13 @@ class Run(NamedTuple):
     feed: Feed  # the original's, at that step
 
 
-# Gives the original's outputs for a batch, the number of a step, and the feed there.
-Expected = Callable[[Batch, int, Feed], Outputs]
+class _Ran(NamedTuple):
+    """One step of both models."""
+
+    step: Step
+    feeds: tuple[Feed, Feed]
+    expected: Outputs
+    actual: Outputs | ExecutionError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,12 +54,15 @@ class Comparison:
     batches: int = 0
     crash: str | None = None  # the converted model failed where the original ran
     timed_out: bool = False  # and that was all that the crash was
+    cut_off: bool = False  # the user's time limit ended it
+    work: Work = field(default_factory=Work, repr=False)  # the original's
     tasks: tuple[TaskScore, ...] = ()
     neighbours: Neighbours | None = None
     cut_short: int = 0  # samples of raw data that were too long for the model
     on_sentences: bool = False  # our own, for want of data
     steps: tuple[StepError, ...] = ()
     generation: Generation | None = None
+    next_tokens: NextTokens | None = None  # of a decoder
     cache: tuple[CacheError, ...] = ()  # of a decoder that was stepped
     coverage: Coverage | None = None  # None if every converted node ran
     sees_branches: bool = True  # if not, `coverage` takes the converted model to go the reference's way
@@ -104,14 +117,25 @@ def compare(
     original: Session, expected: Expected, converted: Session, batches: Iterable[Batch], measures: Measures
 ) -> Comparison:
     """Runs the batches, and measures how far the converted model's outputs are from those expected."""
-    comparer = _Comparer(original, expected, converted, measures)
-    for batch in batches:
-        progress.advance("Comparing batches", comparer.batches, len(batches) if isinstance(batches, Sized) else None)
-        try:
-            comparer.add(batch)
-        except ConvertedFailed as crash:
-            found = comparer.result(f"{batch.label}: {crash}")
-            return replace(found, timed_out=isinstance(crash.__cause__, TimeLimitError))
+    comparer, taken = _Comparer(original, expected, converted, measures), deque[Batch]()
+
+    def tasks() -> Iterator[tuple[Task[_Ran], int]]:
+        for batch in batches:
+            taken.append(batch)
+            yield comparer.steps(batch), batch.nbytes
+
+    count = len(batches) if isinstance(batches, Sized) else 0
+    runs = [2 * len([*measures.stepping.steps(next(iter(batches)))])] * count if count else []
+    together = (original.streams or converted.streams) and converted.emulation() is not None and not measures.tracer
+    try:
+        for steps in Lockstep(tasks(), together=together, name="Comparing with the original", runs=runs):
+            comparer.add(batch := taken.popleft(), steps)
+    except ConvertedFailed as crash:
+        found = comparer.result(f"{batch.label}: {crash}")
+        return replace(found, timed_out=isinstance(crash.__cause__, TimeLimitError))
+    except OutOfTime as stop:
+        stop.so_far = comparer.result(None)
+        raise
     return comparer.result(None)
 
 
@@ -129,13 +153,21 @@ class _Comparer:
         self._drift, stepping = Drift(), measures.stepping
         self._cache = CacheWatch(stepping.decoder, measures.outputs) if isinstance(stepping, Decoding) else None
         self._tokens = TokenWatch(measures.generating, (original, converted)) if measures.generating else None
+        self._next_tokens, self._work = NextTokenWatch.of(original.model, measures.outputs), Work()
         self._worst: list[Run] = []
         self._hardest: dict[str, tuple[float, Batch]] = {}
         self.batches = self._cut_short = 0
         self._on_sentences = False
 
-    def add(self, batch: Batch) -> None:
-        for step, feeds, expected, actual in self._steps(batch):
+    def add(self, batch: Batch, steps: Iterable[_Ran]) -> None:
+        for step, feeds, expected, actual in steps:
+            if isinstance(actual, ExecutionError):
+                self._worst = [Run(math.inf, batch, feeds[0])]
+                raise ConvertedFailed(actual) from actual
+            if isinstance(expected, Counted):
+                self._work.add(expected.work)
+            if self._next_tokens:
+                self._next_tokens.add(step.number, feeds[0], expected, actual)
             if self._measures.stepping is not ONCE:
                 self._drift.add(step.number, expected, actual, self._measures.outputs)
             if self._cache and step.number:
@@ -174,42 +206,47 @@ class _Comparer:
             on_sentences=self._on_sentences,
             steps=self._drift.result(),
             generation=self._tokens.result() if self._tokens else None,
+            next_tokens=self._next_tokens.result() if self._next_tokens else None,
+            work=self._work,
             cache=self._cache.result() if self._cache else (),
             coverage=None if crash else coverage(original.model, converted.model, entered),
             sees_branches=converted.entered is not None or not any(node.bodies for node in converted.model.graph.nodes),
         )
 
-    def _steps(self, batch: Batch) -> Iterator[tuple[Step, tuple[Feed, Feed], Outputs, Outputs]]:
-        """Both models' feeds and outputs at each step."""
+    def steps(self, batch: Batch) -> Task[_Ran]:
+        """Runs both models through a batch's steps. It ends if the original refuses one that nobody asked for."""
         stepping = self._measures.stepping
         feeds: tuple[Feed, Feed] = batch.feed, batch.feed
         for step, following in itertools.pairwise([*stepping.steps(batch), None]):
             assert step
-            if not (outputs := self._run(batch, step, feeds)):
+            try:
+                expected, actual = yield from self._run(batch, step, feeds)
+            except NoKernelError:
+                raise
+            except ExecutionError as error:  # the original's, so the data is to blame
+                if step.is_optional:
+                    return
+                place = f"{batch.label}, step {step.number + 1}" if step.number else batch.label
+                raise ExecutionError(f"{place}: {error}") from error
+            yield _Ran(step, feeds, expected, actual)
+            if not following or isinstance(actual, ExecutionError):
                 return
-            expected, actual = outputs
-            yield step, feeds, expected, actual
-            if following:
-                feeds = (
-                    stepping.next_feed(batch, step, feeds[0], expected, expected),
-                    stepping.next_feed(batch, step, feeds[1], actual, expected),
-                )
+            feeds = (
+                stepping.next_feed(batch, step, feeds[0], expected, expected),
+                stepping.next_feed(batch, step, feeds[1], actual, expected),
+            )
 
-    def _run(self, batch: Batch, step: Step, feeds: tuple[Feed, Feed]) -> tuple[Outputs, Any] | None:
-        """None if the original refuses a step that nobody asked for, as at its longest sequence."""
+    def _run(
+        self, batch: Batch, step: Step, feeds: tuple[Feed, Feed]
+    ) -> Generator[Wanted, Outputs, tuple[Outputs, Outputs | ExecutionError]]:
+        tracer = self._measures.tracer if step.is_traced else None
+        expected = None if tracer else (yield from self._expected(batch, step.number, feeds[0]))
         try:
-            if self._measures.tracer and step.is_traced:
-                return self._measures.tracer.run(*feeds)
-            return self._expected(batch, step.number, feeds[0]), self._converted.run(feeds[1])
+            if tracer:
+                with progress.during("Comparing every tensor", self.batches):
+                    return tracer.run(*feeds)
+            return expected or {}, (yield Wanted(self._converted, feeds[1]))
         except NoKernelError:
             raise
         except ExecutionError as error:
-            try:
-                self._expected(batch, step.number, feeds[0])
-            except ExecutionError as failure:  # then the data is to blame
-                if step.is_optional:
-                    return None
-                place = f"{batch.label}, step {step.number + 1}" if step.number else batch.label
-                raise ExecutionError(f"{place}: {failure}") from failure
-            self._worst = [Run(math.inf, batch, feeds[0])]
-            raise ConvertedFailed(error) from error
+            return expected or (yield from self._expected(batch, step.number, feeds[0])), error

@@ -27,6 +27,7 @@ RUNTIME_IS_WRONG = "runtime_wrong_in_float32"
 _FLOAT32_DIFFERS = 1e-4  # two correct float32 runs of a deep network may be this far apart
 _SUSPECT = 0.02  # an error that float16's rounding alone hardly makes
 _LISTED = 5
+_NARROW_SUMS = 2  # emulating them costs about this many more runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,10 +134,14 @@ def check_other_arithmetic(evaluator: Evaluator, found: Comparison, converted: M
         yield note("rests_on_reading", target=target.name, ops=tuple(read))
     if runtimes := tuple(other.name for other in target.covers if special(other)):
         # The model may never run there, so a mere miss of the tolerance is said, and leaves the verdict alone.
-        there = _rerun(evaluator, found, replace(converted, target=target.at_worst), evaluator.check.emulator)
-        misses = not evaluator.judge(there, brief=True).is_accurate
-        say = warning if misses and not judge(Gate(), there).is_accurate else note
-        yield say("float16_sums", names=runtimes, error=there.error, misses=misses and evaluator.gate.is_set)
+        said = None
+        with evaluator.budget.job("float16_sums", "--target", runtimes[0]):
+            evaluator.budget.spend(batches=_NARROW_SUMS * len(found.worst))
+            there = _rerun(evaluator, found, replace(converted, target=target.at_worst), evaluator.check.emulator)
+            misses = not evaluator.judge(there, brief=True).is_accurate
+            say = warning if misses and not judge(Gate(), there).is_accurate else note
+            said = say("float16_sums", names=runtimes, error=there.error, misses=misses and evaluator.gate.is_set)
+        yield from filter(None, [said])
 
 
 def _rerun(evaluator: Evaluator, found: Comparison, model: Model, backend: Backend) -> Comparison:

@@ -4,8 +4,8 @@ Whatever needs a run asks it, so the data is read once and the original is run o
 """
 
 import itertools
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Generator, Iterable
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from operator import methodcaller
@@ -25,8 +25,12 @@ from bf16conv.ir.state import find_decoder
 from bf16conv.numerics.formats import BFLOAT16, FLOAT16, FORMATS
 from bf16conv.passes.widen import widened
 from bf16conv.steps.continuation import token_rules
+from bf16conv.steps.forcing import can_force, lengthen
+from bf16conv.steps.lockstep import Lockstep, Wanted, run_alone
 from bf16conv.steps.stepping import ONCE, Decoding, Stepping
+from bf16conv.support import progress
 from bf16conv.support.errors import Error, ExecutionError, refuse
+from bf16conv.verify.budget import Budget, Deadline
 from bf16conv.verify.check import Check
 from bf16conv.verify.comparison import Comparison, Measures, compare
 from bf16conv.verify.findings import Judgement, judge
@@ -55,10 +59,19 @@ class Evaluator:
         self._runs_original: dict[str, bool] = {}
         self._remembered: dict[tuple[int, int], tuple[Batch, Outputs]] = {}
         self._room = REMEMBERED_BYTES * check.rereads
+        self.deadline = Deadline(check.request.max_seconds)
+        # A tuned model that is not verified is of no use, so there the limit ends only the search.
+        self._limit = Deadline(None) if check.request.tune else self.deadline
+        self.budget = Budget(self.deadline)
+
+    def in_time(self) -> AbstractContextManager[None]:
+        """Raises OutOfTime in the block, once the user's time limit has passed."""
+        return progress.listening(self._limit.check)
 
     @cached_property
     def reference(self) -> Emulation:
-        return open_reference(self.original, self.check)
+        (reference := open_reference(self.original, self.check)).counts_work = True
+        return reference
 
     @cached_property
     def stored(self) -> Replay[Batch]:
@@ -101,22 +114,25 @@ class Evaluator:
             decoder, None if brief else self._most_tokens if generates_alone else self.check.request.generate
         )
 
-    def expected(self, batch: Batch, step: int, feed: Feed) -> Outputs:
+    def expected(self, batch: Batch, step: int, feed: Feed) -> Generator[Wanted, Outputs, Outputs]:
         """Gives the original's outputs at one step of a batch, and remembers them while they fit in memory."""
         if (id(batch), step) in self._remembered:
             return self._remembered[id(batch), step][1]
-        outputs = self.reference.run(feed)
+        outputs = yield Wanted(self.reference, feed)
+        self.remember(batch, step, outputs)
+        return outputs
+
+    def remember(self, batch: Batch, step: int, outputs: Outputs) -> None:
         self._room -= size_of(outputs) + batch.nbytes
         if self._room >= 0:
             self._remembered[id(batch), step] = batch, outputs  # holding the batch keeps its id from being reused
-        return outputs
 
     def typical_feed(self) -> Feed:
         """Gives one run's inputs. A decoder's have a filled cache: an empty one contradicts the axes of its name."""
         batch, stepping = next(iter(self.batches)), self.stepping()
         if isinstance(stepping, Decoding) and not all(map(np.size, batch.feed.values())):
             with suppress(ExecutionError):
-                outputs = self.expected(batch, 0, batch.feed)
+                outputs = run_alone(self.expected(batch, 0, batch.feed))
                 return stepping.next_feed(batch, next(stepping.steps(batch)), batch.feed, outputs, outputs)
         return batch.feed
 
@@ -136,11 +152,17 @@ class Evaluator:
         return compare(self.reference, self.expected, session, self.batches if batches is None else batches, measures)
 
     def try_model(
-        self, model: Model, batches: Iterable[Batch] | None = None, *, brief: bool = False, on: Backend | None = None
+        self,
+        model: Model,
+        batches: Replay[Batch] | list[Batch] | None = None,
+        *,
+        brief: bool = False,
+        on: Backend | None = None,
     ) -> Comparison:
         """Compares a model that is not to be published. Of several engines, the worst result counts."""
         found = []
         for engine in [on] if on else self.engines_for(model):
+            self.budget.spend(batches=len(self.stored if batches is None else batches) if self.check.rereads else 1)
             with self._for_trials(engine).open(model) as session:
                 found.append(self.compare(session, batches, brief=brief))
         return (
@@ -151,7 +173,15 @@ class Evaluator:
         return judge(self._gate(brief), found, synthetic=self.check.is_synthetic)
 
     def _read_batches(self) -> Iterable[Batch]:
-        return self._read() if self._read else self.check.read(self.reference)
+        batches, stepping = self._read() if self._read else self.check.read(self.reference), self.stepping()
+        scores_the_prompt = any(gate.judges_a_task and not gate.judges_generation for gate in self.gate.each)
+        scores_the_prompt |= bool(self.check.labels) and not self.gate.has("wer")
+        if self._route or scores_the_prompt or not (isinstance(stepping, Decoding) and can_force(stepping)):
+            return batches
+        ends = token_rules(Export.of(self.original)).ends
+        tasks = ((lengthen(batch, stepping, ends, self.reference, self.expected), batch.nbytes) for batch in batches)
+        steps = Lockstep(tasks, together=self.reference.streams, name="Generating with the original")
+        return itertools.chain.from_iterable(steps)
 
     def _gate(self, brief: bool) -> Gate:
         return Gate.all_of(gate for gate in self.gate.each if not gate.judges_a_task) if brief else self.gate

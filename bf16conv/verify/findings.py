@@ -18,7 +18,10 @@ from bf16conv.verify.neighbours import FEWEST_SAMPLES
 WARN_ABOVE, FAIL_ABOVE = 0.02, 0.25  # with no tolerance
 _RUINED, _WELL_HIDDEN = 0.5, 20  # a part fails above this error, and this many times the whole output's
 _FEW_TOKENS = 0.1
-_NEAR_TIES = 0.01  # below this KL divergence, tokens differ only where the original hardly prefers one
+# Of a decoder's next tokens. A KL divergence is the share by which the perplexity of the original's own text grows, and
+# below the first limit, tokens differ only where the original hardly prefers one.
+KL_WARN_ABOVE, KL_FAIL_ABOVE = 0.01, 0.25
+_ROOM = 0.5  # of the tolerance
 _UNRELATED = 0.8  # a word error rate; saying nothing has 1
 
 
@@ -33,6 +36,7 @@ class Judgement:
 
     findings: tuple[Finding, ...] = ()  # what fails, then what warns
     excess: float = 0.0  # the largest loss, as a multiple of what is allowed
+    has_room: bool = False  # the user's own gate passes so well that nothing better is to be sought
 
     @property
     def is_accurate(self) -> bool:
@@ -79,16 +83,20 @@ def judge(gates: Gate, found: Comparison, *, synthetic: bool = False) -> Judgeme
             gated = [(found.gated_score(gate), gate.limits[EVERY_OUTPUT])]
         losses += (gate.excess(value, limit) for value, limit in gated if value is not None and limit is not None)
     listed.sort(key=lambda finding: finding.severity != "fail")
-    return Judgement(tuple(listed), max([*losses, *(finding.excess for finding in listed)]))
+    is_task = any(gate.judges_a_task for gate in gates.each)  # the user is then the judge of what a warning means
+    doubts = [finding for finding in listed if finding.severity == "fail" or not is_task]
+    has_room = gates.is_set and max(losses) <= _ROOM and not doubts
+    return Judgement(tuple(listed), max([*losses, *(finding.excess for finding in listed)]), has_room)
 
 
 def _is_default_warning(finding: Finding) -> bool:
-    return (finding.code, finding.severity) == ("large_error", "warn")
+    return finding.code in {"large_error", "next_tokens_differ"} and finding.severity == "warn"
 
 
 def _counted(finding: Finding) -> Finding:
     """With no tolerance at all, the default limit is the aim. Beside one, the user has said what matters."""
-    return replace(finding, excess=finding.figures["value"] / WARN_ABOVE)
+    over = finding.figures["value"] / finding.figures["limit"]
+    return replace(finding, excess=over if finding.code == "large_error" else math.sqrt(over))  # as an error grows
 
 
 def has_hidden_loss(gate: Gate, found: Comparison) -> bool:
@@ -106,6 +114,8 @@ def hidden_by(gate: Gate, output: OutputError) -> float:
 def _of_the_run(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
     if found.crash:
         yield _finding("crash", True, error=found.crash)
+    if found.cut_off:
+        yield _finding("out_of_time", True, 0, count=found.batches)
     if found.outputs and not any(output.elements or output.faults for output in found.outputs):
         yield _finding("empty_outputs", gate.is_set or not synthetic, 0)
     for output in found.outputs:
@@ -126,14 +136,27 @@ def _of_the_coverage(gate: Gate, found: Comparison, synthetic: bool) -> Iterator
 
 def _of_the_outputs(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
     in_cache, of_the_cache = {error.output for error in found.cache}, list(_of_the_cache(gate, found))
+    tokens = found.next_tokens
     for output in found.outputs:
         parts = () if output.faults else (_of_a_part(gate, output, part, synthetic) for part in output.parts)
         own = filter(None, [_of_the_whole(gate, output, found), *parts])
-        if output.name in in_cache:
-            of_the_cache += own
+        if output.name in in_cache:  # the next tokens show whether a small error there matters
+            of_the_cache += (each for each in own if each.severity == "fail" or not (tokens and tokens.reads_cache))
         else:
-            yield from own
+            yield from (
+                each for each in own if not (tokens and output.name == tokens.output and _is_default_warning(each))
+            )
     yield from _the_worst(of_the_cache)
+
+
+def _of_the_next_tokens(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    if not (tokens := found.next_tokens) or gate.judges_a_task or math.isinf(found.error):
+        return
+    figures: dict[str, Any] = {"output": tokens.output, "value": tokens.kl}
+    if tokens.kl > KL_FAIL_ABOVE:
+        yield _finding("next_tokens_differ", True, **figures, limit=KL_FAIL_ABOVE)
+    elif tokens.kl > KL_WARN_ABOVE and gate.limit(tokens.output) is None and not gate.closeness:
+        yield _finding("next_tokens_differ", False, 0, **figures, limit=KL_WARN_ABOVE)
 
 
 def _of_the_task(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
@@ -175,7 +198,7 @@ def _of_the_generation(gate: Gate, found: Comparison, synthetic: bool) -> Iterat
         limit = gate.limits[EVERY_OUTPUT]
         if (over := gate.excess(getattr(generation, gate.metric), limit)) > 1:
             yield _finding("generation_misses_tolerance", True, over, metric=gate.metric, limit=limit, **figures)
-    elif generation.disagreement > _FEW_TOKENS and generation.kl > _NEAR_TIES:
+    elif generation.disagreement > _FEW_TOKENS and generation.kl > KL_WARN_ABOVE:
         yield _finding("tokens_differ", generation.disagreement > _RUINED, 2.0, **figures)
 
 
@@ -272,6 +295,7 @@ CHECKS = (
     _of_the_task,
     _of_the_generation,
     _of_the_outputs,
+    _of_the_next_tokens,
     _of_the_steps,
     _of_the_coverage,
     _of_the_gate,

@@ -12,8 +12,9 @@ from bf16conv.backends.interface import Feed, Outputs, Session
 from bf16conv.data.batches import Batch
 from bf16conv.numerics.formats import Array
 from bf16conv.steps.continuation import Continuation, Decoders, TokenRules
-from bf16conv.steps.stepping import Decoding, Step, Stepping, queued
+from bf16conv.steps.stepping import Decoding, Step, Stepping, as_given, forced, queued
 from bf16conv.support.errors import ExecutionError, NoKernelError
+from bf16conv.verify.next_tokens import divergence
 from bf16conv.verify.texts import Texts, TextWatch, Wording, Words
 
 Result = TypeVar("Result")
@@ -111,7 +112,8 @@ class TokenWatch:
                 self._add_pipelines(self._generating.route(batch, self._sessions, both))
             return False
         assert isinstance(stepping, Decoding)
-        return step.number >= queued(batch) and self._add_step(stepping, batch, feed, both)
+        backs = range(0 if step.number else forced(batch), -1, -1)
+        return step.number >= queued(batch) and any(self._add_step(stepping, batch, feed, both, back) for back in backs)
 
     def result(self) -> Generation | None:
         if not self._tokens:
@@ -128,17 +130,16 @@ class TokenWatch:
             words=self._texts.words() if self._texts else None,
         )
 
-    def _add_step(self, decoding: Decoding, batch: Batch, feed: Feed, both: tuple[Outputs, Outputs]) -> bool:
+    def _add_step(self, decoding: Decoding, batch: Batch, feed: Feed, both: tuple[Outputs, Outputs], back: int) -> bool:
         logits = decoding.decoder.logits
         assert logits
-        before = decoding.next_scores(feed, both[0])
+        before = decoding.next_scores(feed, both[0], back)
         comparable = np.shape(both[0][logits.name]) == np.shape(both[1][logits.name])
-        if is_done := self._add_token(
-            batch, before, decoding.next_scores(feed, both[1]) if comparable else np.zeros(0)
-        ):
+        after = decoding.next_scores(feed, both[1], back) if comparable else np.zeros(0)
+        if is_done := self._add_token(batch, before, after):
             original, converted = self._sessions
             decoders, rules = Decoders(original.model, original.model), TokenRules()
-            self._finish(batch, partial(Continuation, decoders, converted, converted, batch, rules))
+            self._finish(batch, partial(Continuation, decoders, converted, converted, as_given(batch), rules))
         return is_done
 
     def _add_pipelines(self, pipelines: Iterable[Rivals]) -> None:
@@ -156,7 +157,7 @@ class TokenWatch:
         before, after = before[going], after[going]
         agree = (before.argmax(-1) == after.argmax(-1)) & ~np.isnan(after).any(-1)
         self._tokens, self._agreeing = self._tokens + len(agree), self._agreeing + int(agree.sum())
-        self._divergence += _divergence(before, after)
+        self._divergence += divergence(before, after)
         if not agree.all():
             text.differs = True
             if not self._first or text.length < self._first[0]:
@@ -167,6 +168,8 @@ class TokenWatch:
         text, self._text = self._text, _Text(self._generating.ends)
         if self._texts:
             most = min(self._generating.count, 2 * text.length + _SLACK)
+            if text.differs and not self._texts.wants_more():
+                return
             own = _guarded(lambda: self._run_free(start(), most)) if text.differs else text
             self._texts.add(prompt, text.rows, own.rows)
 
@@ -186,14 +189,3 @@ def _guarded(step: Callable[[], Result]) -> Result:
         raise
     except ExecutionError as error:
         raise ConvertedFailed(error) from error
-
-
-def _divergence(before: Array, after: Array) -> float:
-    """Kullback-Leibler, summed over the rows."""
-    with np.errstate(all="ignore"):
-        first, second = (
-            scores - np.logaddexp.reduce(scores, -1, keepdims=True)
-            for scores in (before.astype(np.float64), after.astype(np.float64))
-        )
-        total = float(np.where(first > -math.inf, np.exp(first) * (first - second), 0).sum())
-    return math.inf if math.isnan(total) or np.isnan(after).any() else max(total, 0.0)

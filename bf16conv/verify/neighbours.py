@@ -15,6 +15,7 @@ FEWEST_SAMPLES = 5
 _NEAREST = 10
 _OTHERS_FOR_EACH = 4  # so that in a small set, chance keeps a quarter of the neighbours at most
 _TIE = 1e-6  # cosines this close are equal, as those of a text and its copy are
+_QUERIES = 2000  # more would cost quadratic time, and these give the recall to about half a point
 _BLOCK = 256  # rows of the similarity matrix in memory
 _POOLINGS = {  # as sentence-transformers named its switches, and as it now names its modes
     "pooling_mode_cls_token": "cls",
@@ -31,6 +32,7 @@ class Neighbours:
     output: str
     pooling: str | None  # None if the output is one vector a sample
     samples: int
+    queries: int  # the samples, evenly spread, whose neighbours are looked for among all
     nearest: int  # how many of each sample's are looked for
     recall: float  # the share of them that stay
 
@@ -67,14 +69,16 @@ class NeighbourWatch:
         before, after = (_unit(np.concatenate(side)) for side in zip(*self._vectors, strict=True))
         count = len(before)
         nearest = min(max((count - 1) // _OTHERS_FOR_EACH, 1), _NEAREST, count - 1)
-        blocks = np.array_split(np.arange(count), math.ceil(count / _BLOCK)) if nearest > 0 else []
+        queries = np.linspace(0, count - 1, min(count, _QUERIES)).round().astype(int)
+        blocks = np.array_split(queries, math.ceil(len(queries) / _BLOCK)) if nearest > 0 else []
         stay = sum(_staying(before, after, rows, nearest) for rows in blocks)
         return Neighbours(
             output=self._chosen[0],
             pooling=self._pooling if self._chosen[1] else None,
             samples=count,
+            queries=len(queries),
             nearest=nearest,
-            recall=stay / (count * nearest) if nearest > 0 else 1.0,
+            recall=stay / (len(queries) * nearest) if nearest > 0 else 1.0,
         )
 
     def _choose(self, outputs: Outputs) -> tuple[str, bool]:

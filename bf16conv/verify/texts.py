@@ -12,6 +12,7 @@ from bf16conv.support.errors import Error
 from bf16conv.verify.task import labels_of
 
 _LISTED = 100
+_SHOWN = 5  # texts that differ; each costs a run for every token
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +74,10 @@ class TextWatch:
             aligned = [_aligned(truth, side) for side in sides]
             self._errors += [each.substitutions + each.deletions + each.insertions for each in aligned]
             self._words += sum(map(len, aligned[0].references))
+
+    def wants_more(self) -> bool:
+        """Whether another text that differs is worth generating."""
+        return self._wording.counts_words or sum(each.original != each.converted for each in self._listed) < _SHOWN
 
     def listed(self) -> tuple[Texts, ...]:
         return tuple(self._listed)

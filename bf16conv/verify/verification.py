@@ -19,6 +19,7 @@ from bf16conv.steps.stepping import ONCE, Decoding
 from bf16conv.support.diagnostics import Diagnostic, FrozenDict, Verdict, failure, note, verdict_of, warning
 from bf16conv.support.errors import Error, refuse
 from bf16conv.verify import diagnosis
+from bf16conv.verify.budget import OutOfTime
 from bf16conv.verify.check import Check
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.diagnosis import RUNTIME_IS_WRONG, Fallback
@@ -42,6 +43,7 @@ class Verification:
     synthetic: bool = False
     comparison: Comparison = field(default_factory=Comparison)
     is_inaccurate: bool = False  # it ran, and its judgement is that it is not accurate enough
+    has_room: bool = False  # as for a judgement
     diagnostics: tuple[Diagnostic, ...] = ()  # its notes say what the verdict does not cover
 
     @property
@@ -87,17 +89,24 @@ def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: 
     with engine.open(converted) as session:
         emulation = session.emulation()
         tracer = diagnosis.make_tracer(evaluator, emulation) if layers and emulation else None
-        found = evaluator.compare(session, tracer=tracer)
+        try:
+            with evaluator.in_time():
+                found = evaluator.compare(session, tracer=tracer)
+        except OutOfTime as stop:
+            found = replace(stop.so_far or Comparison(), cut_off=True, worst=())
         judged, fallback = evaluator.judge(found), diagnosis.find_fallback(session)
         said: list[Diagnostic] = [*judged.findings, *(fallback.diagnostics() if fallback else ())]
+        so_far = note("first_verdict", verdict=verdict_of(said), error=found.error, count=found.batches)
+        evaluator.budget.open(evaluator.original, found.work, found.batches, so_far)
         if layers and found.worst and (tracer or not found.crash):
             seeks = request.layers or request.has("json") or bool(judged.findings)  # the page needs only the tensors
-            found, on_blame = diagnosis.add_layers(evaluator, found, session, tracer, seeks_culprits=seeks)
-            said += on_blame
+            with evaluator.budget.job("layers", is_asked=True):
+                found, on_blame = diagnosis.add_layers(evaluator, found, session, tracer, seeks_culprits=seeks)
+                said += on_blame
         elif emulation and found.worst:
             found = replace(found, first_non_finite=diagnosis.find_overflow(evaluator, found, emulation))
     severity = judged.findings[0].severity if judged.findings else None
-    if severity and engine.how == "measured" and not judged.is_accurate:
+    if severity and engine.how == "measured" and not (judged.is_accurate or found.cut_off):
         said = _with_cause(said, diagnosis.check_runtime(evaluator, engine, found, severity))
     elif severity and found.first_non_finite and diagnosis.has_float16(converted):
         said.append(Diagnostic("float16_overflow", severity, found.first_non_finite))
@@ -119,6 +128,7 @@ def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: 
         synthetic=check.is_synthetic,
         comparison=found,
         is_inaccurate=not judged.is_accurate,
+        has_room=judged.has_room,
         diagnostics=(*said, *_notes(evaluator, found)),
     )
 
@@ -179,7 +189,7 @@ def _notes(evaluator: Evaluator, found: Comparison) -> Iterator[Diagnostic]:
     if not check.is_synthetic and found.coverage and found.coverage.ruled_out:
         yield note("branches_ruled_out", count=found.coverage.never_ran)
     if isinstance(evaluator.stepping(), Decoding):
-        if not found.steps and not check.generates:
+        if found.batches and not found.steps and not check.generates:
             yield note("cache_not_stepped")
     elif check.carry is ONCE and (pairs := {output.name: into.name for output, into in state_pairs(model)}):
         yield note("state_not_stepped", carry=FrozenDict(pairs), steps=DEFAULT_STEPS)

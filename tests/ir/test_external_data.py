@@ -107,8 +107,8 @@ def test_converting_never_holds_a_whole_tensor(external, tmp_path):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_comparing_a_large_model_holds_only_the_weights_at_hand(engine, tmp_path, monkeypatch):
-    monkeypatch.setattr("bf16conv.backends.emulator.runner.RESIDENT_BYTES", 1 << 20)
-    monkeypatch.setattr("bf16conv.backends.emulator.runner._STREAMED_BYTES", 2 << 20)
+    monkeypatch.setattr("bf16conv.backends.emulator.runner.free_memory", lambda: 4 << 20)
+    monkeypatch.setattr("bf16conv.backends.emulator.runner._SEGMENT_BYTES", 2 << 20)
     layers = " ".join(f"h{i + 1} = MatMul (h{i}, w{i})" for i in range(32))
     weights = {f"w{i}": weight(512, 512, seed=i) for i in range(32)}
     model = parse(f"(float[1, 512] h0) => (float[1, 512] h32) {{ {layers} }}", **weights)

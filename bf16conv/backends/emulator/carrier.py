@@ -38,9 +38,9 @@ def from_carrier(value: Value, held: Any) -> Any:
     return [item.astype(format.dtype) for item in held] if isinstance(held, list) else held.astype(format.dtype)
 
 
-def stored(value: Value) -> Any:
+def stored(value: Value, *, mapped: bool = False) -> Any:
     """The array of an initializer or a Constant."""
-    return widen(value.weight.array() if value.weight else dense(value.sparse))
+    return widen(value.weight.array(mapped=mapped) if value.weight else dense(value.sparse))
 
 
 def dense(sparse: onnx.SparseTensorProto | None) -> Any:

@@ -49,6 +49,14 @@ def fragment(
     return model
 
 
+def with_shapes(model: onnx.ModelProto, values: Sequence[Value]) -> onnx.ModelProto:
+    """Adds these tensors' shapes to the outputs."""
+    for value in values:
+        model.graph.node.add(op_type="Shape", input=[value.name], output=[name := f"{value.name}\x1fshape"])
+        model.graph.output.add(name=name)
+    return model
+
+
 def alone(node: Node) -> Node:
     """The node with values of its own, named by position, so that one kernel serves all nodes like it."""
     if node.bodies:  # they read outer values by name

@@ -1,7 +1,8 @@
 """Runs a model: a flat loop over a dict of values."""
 
+import math
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,20 +12,23 @@ import numpy as np
 from bf16conv.backends.emulator import carrier, control, kernels
 from bf16conv.backends.emulator.arithmetic import Arithmetics
 from bf16conv.backends.emulator.engine import Engine, conform, run_kernel
-from bf16conv.backends.emulator.fragment import Fragment, fragment, operands
+from bf16conv.backends.emulator.fragment import Fragment, fragment, operands, with_shapes
 from bf16conv.backends.emulator.schedule import Segment, schedule
-from bf16conv.backends.interface import Backend, Emulation, Event, Feed, Kernel, Machine, State
+from bf16conv.backends.interface import Backend, Counted, Emulation, Event, Feed, Kernel, Machine, Outputs, State, Work
 from bf16conv.ir.graph import Graph, Model, Names, Node, Value, present
 from bf16conv.ir.inference import infer_types
-from bf16conv.ir.ops import RANDOM, RUNNING_BODIES
+from bf16conv.ir.ops import HEAVY, RANDOM, RUNNING_BODIES
+from bf16conv.ir.work import Dims, multiply_adds
 from bf16conv.passes.builder import Builder
 from bf16conv.passes.expand import EXPANSIONS
 from bf16conv.passes.fused import EXPANSION_OPSET
+from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError, brief
+from bf16conv.support.memory import free_memory
 
-# A model whose weights, as float32, fit this keeps them in memory. A larger one reads them as it goes.
-RESIDENT_BYTES = 768 << 20
-_STREAMED_BYTES = 128 << 20
+_SEGMENT_BYTES = 128 << 20  # of weights, as float32; a model that streams holds this many at a time
+_COPIED_BYTES = 1 << 30  # a larger model's float32 weights are used in place, and the system's file cache keeps them
+_KEPT_SHARE = 1 / 4  # of the free memory; the original, a conversion and a trial may all be open at once
 
 
 class Runner(Emulation):
@@ -32,8 +36,11 @@ class Runner(Emulation):
         """The runners of one search's trials may have the weights that they build in common, in `shared`."""
         self.model, self.engine, self._shared = model, engine, shared
         self.entered: set[Graph] = set()  # the bodies that have run
-        self._resident = sum(4 * weight.size for weight in model.weights()) <= RESIDENT_BYTES
+        needed = sum(4 * weight.size for weight in model.weights())
+        self.streams = needed > _SEGMENT_BYTES and needed > _KEPT_SHARE * free_memory()
+        self._maps = self.streams or needed > _COPIED_BYTES
         self._stored: dict[Value | None, Any] = {}
+        self._lent: dict[Value, Any] = {}  # the weights of one segment, while all the batches go through it
         self._kernels: dict[Node, Kernel] = {}
         self.arithmetic = Arithmetics(model, model.target)
         self._schedules: dict[tuple[Graph, bool], list[Segment]] = {}
@@ -43,15 +50,40 @@ class Runner(Emulation):
     def run(self, feed: Feed) -> dict[str, Any]:
         return self.finish(self.start(feed, by_node=False))
 
+    def run_some(self, feeds: Sequence[Feed], room: int) -> Sequence[Outputs | ExecutionError]:
+        if not self.streams or len(feeds) == 1:
+            return super().run_some(feeds, room)
+        states, segments = [self.start(feed, by_node=False) for feed in feeds], self.segments(self.model.graph, False)
+        for stop, segment in enumerate(segments, 1):
+            self._lent = {value: self.constant(value) for value in segment.inputs if value.weight}
+            left = room
+            for index, state in enumerate(states):
+                try:
+                    deque(self.events(state, stop), maxlen=0)
+                except ExecutionError as error:  # a later batch fails again when it is the first
+                    left, states = -1, states[:index]
+                    if not states:
+                        self._lent = {}
+                        return [error]
+                if (left := left - sum(getattr(held, "nbytes", 0) for held in state.values.values())) < 0:
+                    del states[index + 1 :]
+                    break
+            self._lent = {}
+        return [self.finish(state) for state in states]
+
     def start(self, feed: Feed, *, by_node: bool = True) -> State:
         given = (value for value in self.model.graph.inputs if value.name in feed or not value.overridable)
-        return State({value: carrier.to_carrier(value, feed.get(value.name)) for value in given}, by_node)
+        values = {value: carrier.to_carrier(value, feed.get(value.name)) for value in given}
+        return State(values, by_node, work=Work(runs=1) if self.counts_work else None)
 
     def events(self, state: State, stop: int | None = None) -> Iterator[Event]:
         try:
-            for segment in self.segments(self.model.graph, state.by_node)[state.position : stop]:
+            segments = self.segments(self.model.graph, state.by_node)
+            for segment in segments[state.position : stop]:
                 yield from self._segment(segment, state)
                 state.position += 1
+                if not state.by_node or state.position % 32 == 0:
+                    progress.advance_within(state.position / len(segments))
         except ExecutionError as error:
             raise type(error)(f"{self.model.label}: {error}") from error
 
@@ -64,13 +96,17 @@ class Runner(Emulation):
 
     def finish(self, state: State) -> dict[str, Any]:
         deque(self.events(state), maxlen=0)
-        return {value.name: self.read(value, state) for value in self.model.graph.outputs}
+        outputs = {value.name: self.read(value, state) for value in self.model.graph.outputs}
+        if state.work:
+            (outputs := Counted(outputs)).work = state.work
+        return outputs
 
     def segments(self, graph: Graph, by_node: bool) -> list[Segment]:
         if (graph, by_node) not in self._schedules:
-            budget = RESIDENT_BYTES if self._resident else _STREAMED_BYTES
             running = graph if by_node else replace(graph, nodes=[n for n in graph.nodes if n not in self._steady])
-            self._schedules[graph, by_node] = schedule(running, lambda n: not by_node and self._joins(n), budget)
+            self._schedules[graph, by_node] = schedule(
+                running, lambda n: not by_node and self._joins(n), _SEGMENT_BYTES
+            )
         return self._schedules[graph, by_node]
 
     def read(self, value: Value | None, state: State) -> Any:
@@ -79,11 +115,13 @@ class Runner(Emulation):
     def constant(self, value: Value) -> Any:
         if value in self._stored:
             return self._stored[value]
-        if self._shared is None or not self._resident or not (key := self._recipe(value)):
+        if value in self._lent or (self._maps and value.weight and value.weight.is_mappable):
+            return self._lent[value] if value in self._lent else self._built(value, mapped=True)
+        if self._shared is None or self.streams or not (key := self._recipe(value)):
             array = self._built(value)
         elif (array := self._shared.get(key)) is None:
             array = self._shared[key] = self._built(value)
-        if self._resident or array.nbytes < 4096:
+        if not self.streams or array.nbytes < 4096:
             self._stored[value] = array
             array.flags.writeable = False
         return array
@@ -100,7 +138,7 @@ class Runner(Emulation):
     def _steady(self) -> set[Node]:
         """The nodes that only recast or rearrange a weight. Their results are kept, as the weights are."""
         found: set[Node] = set()
-        for node in self.model.graph.walk() if self._resident else ():
+        for node in () if self.streams else self.model.graph.walk():
             value = node.inputs[0] if node.kind in {"Cast", "Transpose", "Identity"} else None
             if value and value.is_real and (value.producer in found or (value.constant and value.constant.is_large)):
                 found.add(node)
@@ -115,11 +153,11 @@ class Runner(Emulation):
         filters = weight.filters and (weight.filters.means is None, weight.filters.bias is None)
         return value.name, value.type, filters, None if weight.scale is None else weight.scale.tobytes()
 
-    def _built(self, value: Value) -> Any:
+    def _built(self, value: Value, *, mapped: bool = False) -> Any:
         if (node := value.producer) and node in self._steady and node.inputs[0]:
             return self.arithmetic(node).compute(self.kernel(node), [self._built(node.inputs[0])])[0]
         try:
-            return carrier.stored(value)
+            return carrier.stored(value, mapped=mapped or (self._maps and bool(value.format)))
         except (ValueError, IndexError, MemoryError) as error:
             raise ExecutionError(f"tensor {value.name!r} cannot be built: {brief(error)}") from error
 
@@ -142,6 +180,8 @@ class Runner(Emulation):
     def _as_session(self, segment: Segment, state: State) -> None:
         small = [value for value in segment.inputs if value.constant and not value.constant.is_large]
         fed = {v: self.read(v, state) for v in segment.inputs if not v.constant or v.constant.is_large}
+        heavy = [node for node in segment.nodes if node.kind in HEAVY] if self.counts_work else []
+        sized = list(dict.fromkeys(value for node in heavy for value in present((*node.inputs, node.output(0)))))
         try:
             if segment.session is None:
                 constants = {value: self.constant(value) for value in small}
@@ -150,12 +190,17 @@ class Runner(Emulation):
                 model = fragment(
                     segment.nodes, fed, segment.outputs, opsets, constants=constants, arithmetic=self.arithmetic
                 )
-                segment.session = Fragment(model)
+                segment.session = Fragment(with_shapes(model, sized))
             results = segment.session.run(None, {value.name: held for value, held in fed.items()})
         except Exception:  # node by node, it either runs or names the node that fails
             segment.refused = True
         else:
-            state.values.update(zip(segment.outputs, results, strict=True))
+            state.values.update(zip(segment.outputs, results, strict=False))
+            shapes: dict[Value | None, Dims] = dict(
+                zip(sized, (each.tolist() for each in results[len(segment.outputs) :]), strict=True)
+            )
+            for node in heavy:
+                _count(state, node, [shapes.get(value, ()) for value in node.inputs], shapes.get(node.output(0), ()))
 
     def _node(self, node: Node, state: State) -> Iterator[Event]:
         if node.kind in RUNNING_BODIES:
@@ -166,12 +211,18 @@ class Runner(Emulation):
             kernel = partial(run_kernel, node, self._drawing(node, state)) if node.kind in RANDOM else self.kernel(node)
             if override := state.overrides.get(node):
                 outputs = override(kernel, inputs)
-            elif node in self._steady and (made := node.outputs[0]) and inputs[0] is self._stored.get(node.inputs[0]):
+            elif node in self._steady and (made := node.outputs[0]) and self._is_untouched(node.inputs[0], state):
                 outputs = [self.constant(made)]
             else:
                 outputs = self.arithmetic(node).compute(kernel, inputs)
+            if state.work and node.kind in HEAVY:
+                _count(state, node, [np.shape(held) for held in inputs], np.shape(outputs[0]))
         state.values.update((value, held) for value, held in zip(node.outputs, outputs, strict=False) if value)
         yield Event(node, inputs, outputs)
+
+    def _is_untouched(self, value: Value | None, state: State) -> bool:
+        """Whether it is still the weight, which no probe has changed."""
+        return value not in state.values or state.values[value] is self._stored.get(value)
 
     def _call(self, body: Graph, inputs: list[Any], state: State) -> Generator[Event, None, list[Any]]:
         self.entered.add(body)
@@ -198,6 +249,12 @@ class Runner(Emulation):
             return [value and results[value.name] for value in node.outputs]
 
         return compute
+
+
+def _count(state: State, node: Node, inputs: Sequence[Dims], output: Dims) -> None:
+    if state.work:
+        state.work.multiply_adds[node.id] += multiply_adds(node, inputs, output)
+        state.work.results += math.prod(output)
 
 
 def _drop(values: list[Value], state: State) -> None:

@@ -64,6 +64,12 @@ def _state_not_stepped(carry: Mapping[str, str], steps: int, **_: Any) -> str:
 SENTENCES: dict[str, str | Callable[..., str]] = {
     "unverified": "the result is unverified: {why}",
     "crash": "the converted model fails where the original runs: {error}",
+    "out_of_time": lambda count, **_: (
+        f"--max-seconds ended the check after {counted(count, 'batch')}, so it proves nothing"
+    ),
+    "next_tokens_differ": (
+        "{output!r}: the next token's KL divergence is {value:.3g}, over the default limit of {limit:g}"
+    ),
     "empty_outputs": "every output is empty, so nothing was compared",
     "never_ran": (
         "{nodes} in 16 bits never ran, first in {first}, so that branch is unverified: give --data that takes it too"

@@ -1,5 +1,6 @@
 """Sentences on mending, tuning, the choice of type, and the next step."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -36,6 +37,8 @@ def _mended(
     if before is None:
         gain = f"repairs {output!r}, now {percent(after)} off" if kind == "whole" else f"ends the finding {kind}"
     else:
+        if kind == "next_tokens_differ":
+            return f"Mended: {which} ({moved}), {cost}. The KL divergence goes from {before**2:.3g} to {after**2:.3g}."
         what = _PARTS.get(kind, "the error in the worst part of {!r}").format(output)
         gain = f"takes {what} from {percent(before)} to {percent(after)}"
     return f"Mended: {which} ({moved}), {cost}. That {gain}."
@@ -95,8 +98,35 @@ def _setting_passes(rel_l2: float, setting: str, **_: object) -> str:
     )
 
 
+def _left_out(job: str, why: str, flags: Sequence[str], **_: object) -> str:
+    cause = {"budget": "it would take longer than the check", "time": "of --max-seconds", "interrupt": "of Ctrl-C"}[why]
+    way = f" To have it done, add {shlex.join(flags)}." * bool(flags and why == "budget")
+    return f"Left out, because {cause}: {_JOBS[job]}.{way}"
+
+
+def _other_in_vain(dtype: str, rel_l2: float | None, share: float | None, passes: bool, **_: object) -> str:
+    result = f"leaves only {percent(share)} of the work in 16 bits" if passes else "is not accurate enough either"
+    return f"Tried in vain: {dtype}, which {result}" + f" ({percent(rel_l2)} off)" * (rel_l2 is not None) + "."
+
+
+_JOBS = {
+    "mending": "looking for a few nodes that make most of the error",
+    "other_type": "trying the other type",
+    "setting": "trying it with the runtime's narrowing of float32 nodes turned off",
+    "interface": "measuring the error of the 16-bit inputs and outputs alone",
+    "float16_sums": "the figure for runtimes that add in float16",
+    "layers": "the table of tensors, and the nodes to blame",
+    "fixes": "trying the fixes for the nodes to blame",
+}
 _SEARCH = "Let the search find the nodes to keep in float32"
 SENTENCES: dict[str, str | Callable[..., str]] = {
+    "first_verdict": lambda verdict, error, count, **_: (
+        f"First verdict: {verdict}, with an error of {percent(error)} on {counted(count, 'batch')}. "
+        "Trying alternatives; Ctrl-C keeps what is verified."
+    ),
+    "left_out": _left_out,
+    "mending_in_vain": "Tried in vain: up to {share:.0%} of the work in float32 does not remove most of the error.",
+    "other_type_in_vain": _other_in_vain,
     "mended": _mended,
     "possible_loss": lambda output, kind, where, error, **_: (
         f"{output!r}: {where} is {percent(error)} off. That matters {_MATTERS[kind]}; if it does, keep the nodes "
