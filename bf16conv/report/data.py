@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from bf16conv.conversion.summary import ConversionSummary
 from bf16conv.report.reasons import reason_text
@@ -12,6 +12,8 @@ from bf16conv.search.summary import TuningSummary
 from bf16conv.support.diagnostics import Diagnostic, Verdict, verdict_of, worst_verdict
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.verification import Verification
+
+Data = TypeVar("Data", "ReportData", "FolderData")
 
 
 class NextStep(NamedTuple):
@@ -107,3 +109,11 @@ class FolderData:
     @property
     def verdict(self) -> Verdict:
         return worst_verdict([verdict_of(self.diagnostics), *(report.verdict for report in self.all)])
+
+
+def saved_as(report: Data, flag: str, path: str) -> Data:
+    """Makes the next step's command write the report at `path` again, or that would still tell of the old model."""
+    step = report.next_step
+    if not step or not step.command:
+        return report
+    return replace(report, next_step=step._replace(command=(*step.command, flag, path)))

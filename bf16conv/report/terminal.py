@@ -21,8 +21,9 @@ MOST_LINES = 12  # without the findings and the next step
 _FINDINGS, _TEXTS, _TYPE_LINES = 3, 3, 4
 _HEADLINES = {"pass": "PASSED", "warn": "WARN", "fail": "FAILED", "unverified": "UNVERIFIED"}
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
-_BARE = {"Steps", "Tokens", "Task", "Tolerance"}  # their lines need no heading
+_BARE = {"Steps", "Tokens", "Task", "Tolerance", "Overflow"}  # their lines need no heading
 _ON_BLAME = {"culprits_not_sought", "error_is_spread"}
+_NO_ACTION = {"rests_on_reading", "expanded", "only_one_type"}  # nor do they limit the verdict, so they need -v
 _ON_ONE_MODEL = {*_ON_BLAME, "cache_not_stepped", "state_not_stepped", "branches_ruled_out"}
 
 
@@ -63,7 +64,7 @@ def _model(console: Console, report: ReportData, view: View) -> None:
         heading: [f"{heading}: " * (heading not in _BARE) + first, *rest]
         for heading, (first, *rest) in facts.list_facts(report, Style()).items()
     }
-    made = lines.pop("Size", [])
+    made = lines.pop("Size", []) + lines.pop("Overflow", [])
     _print_facts(console, report, [[*itertools.chain(*lines.values())], made], view, () if view.culprits else _ON_BLAME)
     if conversion and conversion.sizes:
         failed = ", although it failed the check" * (report.verdict == "fail")
@@ -130,7 +131,8 @@ def _print_facts(
     names, types = list(report.models) if isinstance(report, FolderData) else [], facts.list_types(report.all)
     loads = facts.list_loads(report.all, Style(full=view.details), names)
     groups = [*groups, [f"{heading}: {'; '.join(lines)}" for heading, lines in loads.items()]]
-    texts, notes = list(_texts(report.all, view)), facts.list_notes(report.all, unsaid)
+    notes = facts.list_notes(report.all, unsaid if view.details else _NO_ACTION.union(unsaid))
+    texts = list(_texts(report.all, view))
     room = MOST_LINES - 1 - len(names) - bool(loads) - _TYPE_LINES * bool(types) - len(texts)
     for group in () if view.details else reversed(groups):
         if sum(map(len, groups)) + bool(notes) > room and group:

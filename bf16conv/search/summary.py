@@ -17,7 +17,8 @@ class Moved:
     what: str
     nodes: tuple[str, ...]
     effect: float | None  # None if it was never probed
-    share: float
+    gain: float | None  # likewise; its share of the error that all the moves removed
+    share: float  # of the work
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +36,7 @@ class TuningSummary:
     margin: float
     search_error: float
     curve: tuple[CurvePoint, ...]
+    error_before: float | None = None  # of the first plan, on all the batches
     trials: int = 0
     was_cut_short: bool = False
     held_out_error: float | None = None
@@ -62,11 +64,14 @@ Verify = Callable[[Candidate], Attempt]  # writes a draft and verifies that, or 
 def list_moved(search: Search, chosen: Trial, shares: Mapping[Move, float]) -> tuple[Moved, ...]:
     """The worst first."""
     moves = sorted((move for move in search.moves if move in chosen.moves), key=lambda move: -move.suspect.effect)
+    squares = {move: min(move.suspect.effect, 1e6) ** 2 for move in moves}  # as independent errors add
+    total = sum(squares.values()) or 1
     return tuple(
         Moved(
             what=m.what,
             nodes=tuple(node.id for node in m.nodes),
             effect=m.suspect.effect if m.suspect.probed else None,
+            gain=squares[m] / total if m.suspect.probed else None,
             share=shares[m],
         )
         for m in moves
