@@ -116,4 +116,5 @@ def saved_as(report: Data, flag: str, path: str) -> Data:
     step = report.next_step
     if not step or not step.command:
         return report
-    return replace(report, next_step=step._replace(command=(*step.command, flag, path)))
+    renewing = step._replace(command=(*step.command, flag, path))
+    return replace(report, next_step=renewing)
