@@ -120,4 +120,5 @@ def reported(tmp_path, *arguments):
 
 
 def codes(report):
-    return [each["code"] for each in report["diagnostics"]]
+    """Without the note that any raw data gets."""
+    return [each["code"] for each in report["diagnostics"] if each["code"] != "data_read"]

@@ -16,8 +16,8 @@ from bf16conv.ir.types import numpy_type
 from bf16conv.numerics.formats import Array, is_real, widen
 from bf16conv.support.errors import Error, suggest
 
-# Among the extras of raw data, for each sample: its place in the data, its name, and whether it was cut short.
-NUMBERS, NAMES, CUT = (f"{OURS}{key}" for key in ("numbers", "names", "cut"))
+# Among the extras of raw data: each sample's name, whether it was cut short, and the Origin of them all.
+NAMES, CUT, ORIGIN = (f"{OURS}{key}" for key in ("names", "cut", "origin"))
 BUILT_IN = f"{OURS}built in"  # marks our own sentences
 
 

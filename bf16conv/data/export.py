@@ -25,7 +25,7 @@ def library(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except ImportError as error:
-        raise Error(f"text, pictures and sound need {name}: pip install 'bf16conv[preprocess]'") from error
+        raise Error(f"this needs {name}: in a clone of bf16conv, run pip install '.[preprocess]'") from error
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bf16conv.data.batches import NUMBERS, Batch
+from bf16conv.data.batches import Batch
 from bf16conv.data.export import Export
-from bf16conv.data.raw.tables import TEXT, rows
-from bf16conv.data.sources import reading
+from bf16conv.data.raw.tables import lines, opened
+from bf16conv.data.sources import NUMBERS, prefixed, reading
 from bf16conv.numerics.formats import Array
 from bf16conv.support.errors import Error, suggest
 
@@ -20,27 +20,52 @@ def is_label_file(labels: str) -> bool:
     return labels.lower().endswith((".npy", ".txt"))
 
 
-def with_labels(sources: Iterable[Iterable[Batch]], file: str) -> Iterator[Batch]:
-    """The file has one label for each sample, in the order of the data. Its name is their key."""
-    labels, count = _read(Path(file)), 0
+def numbered(sources: Iterable[Iterable[Batch]]) -> Iterator[tuple[Batch, Array]]:
+    """Gives each batch with its samples' places in all the data."""
+    count = 0
     for batches in sources:
         start = count
         for batch in batches:
             size = next((len(array) for array in batch.feed.values() if getattr(array, "ndim", 0)), 1)
-            numbers = start + batch.extras[NUMBERS] if NUMBERS in batch.extras else np.arange(count, count + size)
-            if numbers.max(initial=0) >= len(labels):
-                raise Error(f"{file}: holds {len(labels)} labels, and the data has more samples")
+            numbers = np.arange(count, count + size)
+            if (own := batch.extras.get(NUMBERS)) is not None:
+                numbers = np.where(own < 0, own, start + own)
+                batch = replace(batch, extras=batch.extras | {NUMBERS: numbers})
             count += len(numbers)
-            yield replace(batch, extras=batch.extras | {file: labels[numbers]})
+            yield batch, numbers
+
+
+def with_labels(batches: Iterable[tuple[Batch, Array]], file: str, classes: "ClassNames | None") -> Iterator[Batch]:
+    """The file has one label for each sample, in the order of the data. Its name is their key."""
+    (labels, doubt), count = _read(Path(file), classes), 0
+    for batch, numbers in batches:
+        if numbers.min(initial=0) < 0:
+            raise Error(f"{batch.label}: its texts were saved out of order, so {file} does not fit; save them again")
+        if numbers.max(initial=0) >= len(labels):
+            raise Error(f"{file}: holds {len(labels)} labels, and the data has more samples{doubt}")
+        count += len(numbers)
+        yield replace(batch, extras=batch.extras | {file: labels[numbers]})
     if count != len(labels):
-        raise Error(f"{file}: holds {len(labels)} labels, and the data has {count} samples")
+        doubt = f". Is the first, {str(labels[0])[:40]!r}, a heading?" if count == len(labels) - 1 else ""
+        raise Error(f"{file}: holds {len(labels)} labels, and the data has {count} samples{doubt}")
 
 
-def _read(path: Path) -> Array:
-    if path.suffix.lower() == ".txt":
-        return np.array([cells[TEXT] for _, cells in rows(path)])
-    with reading(path), path.open("rb") as file:
-        return np.atleast_1d(np.lib.format.read_array(file, allow_pickle=False))
+def _read(path: Path, classes: "ClassNames | None") -> tuple[Array, str]:
+    """Gives the labels, and what to say if they are too few."""
+    if is_text := path.suffix.lower() == ".txt":
+        with opened(path) as file:
+            labels = np.array([line.strip() for line in lines(file)], str)
+    else:
+        with reading(path), path.open("rb") as stored:
+            labels = np.atleast_1d(np.lib.format.read_array(stored, allow_pickle=False))
+    for number, label in enumerate(labels.tolist(), 1):
+        place = f"line {number}{' (there must be no heading)' * (number == 1)}" if is_text else f"entry {number - 1}"
+        with prefixed(f"{path}, {place}: "):
+            if classes and isinstance(label, str | int) and labels.dtype.kind != "b":
+                classes.number(str(label))
+    if is_text and len(blank := np.flatnonzero(labels == "")):
+        return labels[labels != ""], f". Line {blank[0] + 1} is blank, and was skipped; -1 stands for no class"
+    return labels, ""
 
 
 class ClassNames:
@@ -62,10 +87,12 @@ class ClassNames:
         found = self._whole.get(_plain(label)) or self._parts.get(_plain(label), set())
         if len(found) > 1:
             raise Error(f"the label {label!r} names the classes {sorted(found)}; give the number")
-        if found or not label:
+        if found or not label.strip():
             return min(found, default=-1)
         with suppress(ValueError):
             if (number := float(label.replace(",", "."))).is_integer() and abs(number) < 2**31:
+                if len(self._names) > 1 and number > max(self._names):
+                    raise Error(f"the label {label!r} is past the last class in config.json, {max(self._names)}")
                 return int(number)
         if not self._names:
             raise Error(f"the label {label!r} is no number, and no config.json beside the model names its classes")

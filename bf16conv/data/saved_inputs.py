@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from bf16conv.data.batches import Batch
+from bf16conv.data.sources import NUMBERS, SAVED
 from bf16conv.numerics.formats import widen
 from bf16conv.support.errors import Error
 from bf16conv.support.files import check_folder
-
-_MARK = b"inputs saved by bf16conv"  # the comment of each archive
 
 
 def check_replaceable(folder: Path, inputs: Iterable[Path]) -> None:
@@ -35,17 +34,17 @@ def save_inputs(folder: Path, batches: Iterable[Batch]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     for number, batch in enumerate(batches):
         extras = {key: held for key, held in batch.extras.items() if key in batch.held and _is_plain(held)}
-        _write(folder / f"{number:04}.npz", extras | batch.feed, batch.label)
+        _write(folder / f"{number:04}.npz", extras | batch.feed, batch)
 
 
-def _write(path: Path, arrays: Mapping[str, Any], label: str) -> None:
+def _write(path: Path, arrays: Mapping[str, Any], batch: Batch) -> None:
     with zipfile.ZipFile(path, "w") as archive:  # np.savez would take an input called `file` for its own argument
-        archive.comment = _MARK
+        archive.comment = SAVED + b":" + " ".join(map(str, batch.extras.get(NUMBERS, ()))).encode()
         for name, held in arrays.items():
             if held is None:  # an optional input that was left out
                 continue
             if not _is_plain(held):
-                raise Error(f"{label}: the input {name!r} is no tensor, so --save-inputs cannot write it")
+                raise Error(f"{batch.label}: the input {name!r} is no tensor, so --save-inputs cannot write it")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.save(
                     file,
@@ -59,5 +58,5 @@ def _is_plain(held: object) -> bool:
 
 def _is_ours(file: Path) -> bool:
     with suppress(OSError, zipfile.BadZipFile), zipfile.ZipFile(file) as archive:
-        return archive.comment == _MARK
+        return archive.comment.startswith(SAVED)
     return file.name == ".DS_Store"

@@ -27,6 +27,16 @@ from bf16conv.support.files import StrPath
 
 UNNAMED = "arr_0"  # what np.savez calls an array that was given no name
 OURS = "\x1f"  # starts each key that we add to a batch's extras
+NUMBERS = f"{OURS}numbers"  # each sample's place in raw data, from 0; negative if that is no longer known
+SAVED = b"inputs saved by bf16conv"  # starts the comment of such an archive; a colon and its NUMBERS follow
+_UNREAD = {
+    (".parquet", ".pq"): "a Parquet table; save it as JSON lines, with pandas' to_json(orient='records', lines=True)",
+    (".arrow", ".feather"): "an Arrow table; save it as JSON lines",
+    (".xlsx", ".xlsm", ".xls", ".ods", ".numbers"): "a spreadsheet, as Excel's; save the sheet as CSV UTF-8",
+    (".gz", ".tgz", ".bz2", ".xz", ".zst", ".zip", ".7z", ".rar", ".tar"): "compressed, or an archive; unpack it first",
+    (".m4a", ".aac", ".wma", ".webm", ".mp4"): "sound in a format that soundfile does not read; save it as WAV or FLAC",
+    (".heic", ".heif", ".svg", ".dcm", ".pdf"): "in a format that Pillow does not read; save it as PNG",
+}
 _DAMAGE = (ValueError, EOFError, TypeError, KeyError, zipfile.BadZipFile, zlib.error, DecodeError, TokenError)
 _NO_ARRAY = (ValueError, TypeError, RuntimeError)
 
@@ -183,6 +193,8 @@ def _from_path(path: Path, names: list[str], needed: list[str]) -> Iterator[tupl
             yield from _from_file(entry, names)
     else:
         if not tables:
+            for entry in entries:
+                _refuse_unread(entry)
             raise Error(
                 f"{path}: holds no .npz, .npy or .json file, no test_data_set_N folder, and no pictures or sound. "
                 "For text, name the file itself"
@@ -195,6 +207,7 @@ def _from_file(path: Path, names: list[str]) -> Iterator[tuple[str, Mapping[str,
     if path.suffix.lower() == ".json":
         yield from _polygraphy(path)
         return
+    _refuse_unread(path)
     with reading(path):
         loaded = np.load(path, allow_pickle=False)
         batch = {UNNAMED: loaded} if isinstance(loaded, np.ndarray) else {}
@@ -206,7 +219,22 @@ def _from_file(path: Path, names: list[str]) -> Iterator[tuple[str, Mapping[str,
                     except ValueError:  # pickled labels beside the inputs do no harm
                         if key in (*names, UNNAMED):
                             raise
+                batch |= _saved_numbers(loaded.zip.comment, batch)
     yield str(path), batch
+
+
+def _refuse_unread(path: Path) -> None:
+    for what in (what for suffixes, what in _UNREAD.items() if path.suffix.lower().partition(":")[0] in suffixes):
+        raise Error(f"{path}: is {what}")
+
+
+def _saved_numbers(comment: bytes, batch: Mapping[str, Any]) -> dict[str, Array]:
+    """Texts are saved in order of length. Release 0.2.0 did not record where each had been."""
+    mark, colon, numbers = comment.partition(b":")
+    if mark == SAVED and not colon and any(array.dtype.kind == "U" for array in batch.values()):
+        rows = len(batch.get("input_ids", ()))
+        numbers = b"-1 " * rows if rows > 1 else b""
+    return {NUMBERS: np.array(numbers.split(), np.int64)} if mark == SAVED and numbers else {}
 
 
 def _test_data_set(folder: Path, names: list[str]) -> dict[str, Any]:

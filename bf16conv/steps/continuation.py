@@ -9,7 +9,7 @@ import numpy as np
 
 from bf16conv.backends.interface import Feed, Outputs, Session
 from bf16conv.data.batches import Batch, fitted_batches
-from bf16conv.data.export import Export
+from bf16conv.data.export import Export, library
 from bf16conv.data.prompts import QUEUED
 from bf16conv.ir.graph import Model
 from bf16conv.ir.state import Decoder, cache_key, find_decoder
@@ -62,13 +62,23 @@ def _opening(given: Mapping[str, Any]) -> tuple[Ids, ...]:
     language, task, languages = given.get("language"), given.get("task"), given.get("lang_to_id") or {}
     forced = {} if language or task else dict(given.get("forced_decoder_ids") or ())
     opening = [_ids(forced[place]) for place in sorted(forced)] or [_ids(given.get("forced_bos_token_id"))]
-    chosen = languages.get(language) or languages.get(f"<|{language}|>")
-    opening[0] = opening[0] or _ids(chosen or list(languages.values()))
+    chosen = _language_token(language, languages) if language and languages else list(languages.values())
+    opening[0] = opening[0] or _ids(chosen)
     if language or task:
         opening.append(_ids((given.get("task_to_id") or {}).get(task or "transcribe")))
     if (plain := _ids(given.get("no_timestamps_token_id"))) not in opening:
         opening.append(plain)
     return tuple(filter(None, opening))
+
+
+def _language_token(language: str, tokens: Mapping[str, int]) -> int:
+    """The language may be given as `<|hi|>`, `hi` or `Hindi`."""
+    code = language.lower().strip("<|>")
+    if f"<|{code}|>" not in tokens:
+        code = library("transformers.models.whisper.tokenization_whisper").TO_LANGUAGE_CODE.get(code, code)
+    if f"<|{code}|>" not in tokens:
+        raise Error(f"generation_config.json sets the language {language!r}, which is not in its lang_to_id")
+    return tokens[f"<|{code}|>"]
 
 
 STATES, ENCODER_MASK, PROMPT = "encoder_hidden_states", "encoder_attention_mask", "decoder_input_ids"

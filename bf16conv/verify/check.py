@@ -1,6 +1,5 @@
 """What a request asks of a check, with all that it names loaded once: the backends, the data and the metrics."""
 
-import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,8 @@ from bf16conv.config.kinds import is_path
 from bf16conv.config.request import DEFAULT_STEPS, EVERY_OUTPUT, Request
 from bf16conv.config.rules import Globs
 from bf16conv.data.batches import Batch, batches, fitted_batches
-from bf16conv.data.labels import is_label_file, with_labels
+from bf16conv.data.export import Export
+from bf16conv.data.labels import ClassNames, is_label_file, numbered, with_labels
 from bf16conv.data.raw.finding import has_sentences, raw_data, sentence_batches
 from bf16conv.data.raw.media import SUBFOLDER
 from bf16conv.data.raw.samples import RawData
@@ -123,9 +123,12 @@ class Check:
     def read(self, reference: Emulation) -> Iterable[Batch]:
         """Reads the user's batches for a model, or makes up some that the reference accepts."""
         if self.sources:
-            each = (self._read_one(source, reference.model) for source in self.sources)
-            has_file = self.labels and is_label_file(self.labels)
-            return with_labels(each, self.labels or "") if has_file else itertools.chain.from_iterable(each)
+            model = reference.model
+            read = numbered(self._read_one(source, model) for source in self.sources)
+            if not (self.labels and is_label_file(self.labels)):
+                return (batch for batch, _ in read)
+            are_texts = self.gate.has("wer") or any("string" in (value.type or "") for value in model.graph.outputs)
+            return with_labels(read, self.labels, None if are_texts else ClassNames(Export.of(model)))
         if self.wants_sentences(reference.model):
             # For example, the extra is not installed; the report then says that the tokenizer was not used.
             with suppress(Error):

@@ -18,6 +18,7 @@ from bf16conv.backends.runtime import Runtime
 from bf16conv.blame.layers import Layers
 from bf16conv.data.batches import Batch
 from bf16conv.data.export import Export
+from bf16conv.data.raw.samples import Tally
 from bf16conv.data.replay import Replay, size_of
 from bf16conv.ir.graph import Model
 from bf16conv.ir.ops import NOISE_SOURCES
@@ -63,6 +64,7 @@ class Evaluator:
         # A tuned model that is not verified is of no use, so there the limit ends only the search.
         self._limit = Deadline(None) if check.request.tune else self.deadline
         self.budget = Budget(self.deadline)
+        self.tally = Tally()
 
     def in_time(self) -> AbstractContextManager[None]:
         """Raises OutOfTime in the block, once the user's time limit has passed."""
@@ -173,7 +175,8 @@ class Evaluator:
         return judge(self._gate(brief), found, synthetic=self.check.is_synthetic)
 
     def _read_batches(self) -> Iterable[Batch]:
-        batches, stepping = self._read() if self._read else self.check.read(self.reference), self.stepping()
+        batches = self.tally.counting(self._read() if self._read else self.check.read(self.reference))
+        stepping = self.stepping()
         scores_the_prompt = any(gate.judges_a_task and not gate.judges_generation for gate in self.gate.each)
         scores_the_prompt |= bool(self.check.labels) and not self.gate.has("wer")
         if self._route or scores_the_prompt or not (isinstance(stepping, Decoding) and can_force(stepping)):

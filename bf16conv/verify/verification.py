@@ -174,6 +174,7 @@ def _with_cause(said: list[Diagnostic], cause: Diagnostic | None) -> list[Diagno
 def _notes(evaluator: Evaluator, found: Comparison) -> Iterator[Diagnostic]:
     """Says what the verdict does not cover."""
     model, check = evaluator.reference.model, evaluator.check
+    yield from evaluator.tally.notes(found.batches)
     if check.is_synthetic:
         yield note("built_in_sentences" if found.on_sentences else "synthetic_inputs")
         if found.batches and not found.on_sentences and check.wants_sentences(model):

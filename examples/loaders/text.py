@@ -3,7 +3,7 @@
     EXPORT=smollm2 bf16conv convert smollm2 --data examples/loaders/text.py:batches
 
 Set TEXT to a file of your own, with one text a line. Keys that are no input of the model do no harm.
-An export that holds its tokenizer takes that file as it is. Adapt this for a bare model, or to apply a chat template.
+An export that holds its tokenizer takes that file as it is, and chats too. Adapt this for a bare model.
 """
 
 import os

@@ -1,13 +1,17 @@
 """Pictures and sound, prepared by the preprocessor that lies beside the model."""
 
+import sys
+
 import numpy as np
 import pytest
 import soundfile
-from exports import codes, picture_export, reported, speech_export
-from helpers import assert_refused, cli
+from exports import codes, export, picture_export, reported, speech_export, write_json
+from helpers import assert_refused, cli, parse
 from PIL import Image
 
 import bf16conv
+from bf16conv.data.export import Export
+from bf16conv.steps.continuation import token_rules
 
 COLOURS = {"crimson": (255, 0, 0), "sea_green": (0, 255, 0), "2": (0, 0, 255)}
 
@@ -90,7 +94,8 @@ def test_sound_is_mixed_down_and_resampled(tmp_path):
     assert np.allclose(native, expected["input_features"], atol=1e-5)
     assert np.array_equal(long, native)
     assert np.abs(resampled - native)[..., 1:].max() < 0.02
-    assert (codes(report), report["diagnostics"][0]["figures"]) == (["samples_cut_short"], {"count": 1})
+    assert codes(report) == ["data_read", "samples_cut_short"]
+    assert [each["figures"]["count"] for each in report["diagnostics"]] == [3, 1]
 
 
 def test_faulty_sound_is_named(photos, tmp_path):
@@ -99,3 +104,84 @@ def test_faulty_sound_is_named(photos, tmp_path):
     (tmp_path / "b.wav").write_text("no sound")
     assert_refused(cli(*command, tmp_path / "b.wav"), "b.wav: cannot be prepared")
     assert_refused(cli(*command, photos), "image preprocessor cannot be loaded")
+
+
+RAMP = np.linspace(0, 255, 64).round().reshape(8, 8)
+
+
+def inked(mode, ink):
+    """Ink that is the thinner the higher RAMP is."""
+    return Image.fromarray(np.stack([np.full((8, 8), ink), 255 - RAMP], -1).astype(np.uint8)).convert(mode)
+
+
+@pytest.mark.parametrize(
+    ("name", "picture", "expected"),
+    [
+        ("16.png", Image.fromarray((RAMP * 257).astype(np.uint16)), RAMP),
+        ("dim.png", Image.fromarray((RAMP // 2 * 257).astype(np.uint16)), RAMP // 2),
+        ("12.tif", Image.fromarray((RAMP * 16).astype(">u2")), RAMP),
+        ("16.pgm", Image.fromarray((RAMP * 257).astype(np.uint16)), RAMP),
+        ("unit.tif", Image.fromarray((RAMP / 255).astype(np.float32)), RAMP),
+        ("past_one.tif", Image.fromarray((RAMP / 250).astype(np.float32)), RAMP),
+        ("bytes.tif", Image.fromarray(RAMP.astype(np.float32)), RAMP),
+        ("signed.tif", Image.fromarray((RAMP * 8 - 1000).astype(np.int32)), RAMP),
+        ("ink.png", inked("RGBA", 0), RAMP),
+        ("grey_ink.png", inked("LA", 0), RAMP),
+        ("palette.png", inked("RGBA", 0).quantize(64, Image.Quantize.FASTOCTREE), RAMP),
+        ("white_ink.png", inked("RGBA", 255), 255 - RAMP),
+        ("cmyk.tif", Image.fromarray(RAMP.astype(np.uint8)).convert("CMYK"), RAMP),
+        ("a.jfif", Image.fromarray(RAMP.astype(np.uint8)), RAMP),
+        ("a.avif", Image.fromarray(RAMP.astype(np.uint8)), RAMP),
+    ],
+)
+def test_a_picture_is_read_however_it_was_saved(name, picture, expected, tmp_path):
+    picture.save(tmp_path / name)
+    (batch,), _ = fed(picture_export(tmp_path / "export") / "model.onnx", tmp_path / name)
+    is_lossy = name.startswith(("a.", "palette"))
+    assert np.abs((batch["pixel_values"] * 0.25 + 0.5) * 255 - expected).max() < (20 if is_lossy else 1.1)
+
+
+def test_the_report_counts_the_files_and_names_those_that_were_skipped(tmp_path):
+    for name, options in (
+        ("a.aiff", {}),
+        ("b.opus", {"format": "OGG", "subtype": "OPUS"}),
+        ("c.aif", {"format": "AIFF"}),
+    ):
+        (tmp_path / "clips").mkdir(exist_ok=True)
+        soundfile.write(tmp_path / "clips" / name, np.sin(np.arange(8000) / 9), 16000, **options)
+    for name in ("d.m4a", "metadata.csv", ".DS_Store"):
+        (tmp_path / "clips" / name).touch()
+    _, found = reported(tmp_path, "convert", speech_export(tmp_path / "export"), "--data", tmp_path / "clips")
+    for report in found.values():
+        said = {each["code"]: each["figures"] for each in report["diagnostics"]}
+        assert (said["data_read"]["count"], said["data_skipped"]) == (3, {"files": [str(tmp_path / "clips" / "d.m4a")]})
+
+
+def test_of_a_long_clip_only_the_start_is_read_or_it_is_refused(tmp_path, monkeypatch):
+    soundfile.write(clip := tmp_path / "long.flac", np.zeros(200_000), 1000)
+    lengths, read = [], soundfile.SoundFile.read
+    monkeypatch.setattr(soundfile.SoundFile, "read", lambda *a, **k: lengths.append(len(got := read(*a, **k))) or got)
+    assert "samples_cut_short" in codes(fed(speech_export(tmp_path / "export") / "encoder_model.onnx", clip)[1])
+    model = parse("(float[batch, length] input_values) => (float[batch, length] y) { y = Relu (input_values) }")
+    unlimited = export(
+        tmp_path / "ctc", model, preprocessor_config={"feature_extractor_type": "Wav2Vec2FeatureExtractor"}
+    )
+    assert_refused(cli("convert", unlimited, "--data", clip), "long.flac", "limit of 120 seconds")
+    assert lengths == [2000, 121_000]
+
+
+def test_a_library_is_needed_only_for_files_of_its_kind(photos, tmp_path, monkeypatch):
+    command = ("convert", picture_export(tmp_path / "export"), "--data", photos)
+    monkeypatch.setitem(sys.modules, "soundfile", None)
+    assert cli(*command).exit_code == 0
+    monkeypatch.setitem(sys.modules, "PIL.Image", None)
+    assert_refused(cli(*command), "pip install '.[preprocess]'")
+
+
+@pytest.mark.parametrize("language", ["hindi", "Hindi", "hi", "<|hi|>"])
+def test_whispers_language_may_be_a_name(language, tmp_path):
+    folder = speech_export(tmp_path / "export", language=language, lang_to_id={"<|en|>": 20, "<|hi|>": 21})
+    assert token_rules(Export(folder)).opening == ((21,),)
+    write_json(folder, generation_config={"language": "french", "lang_to_id": {"<|en|>": 20}})
+    with pytest.raises(bf16conv.Error, match="'french'"):
+        token_rules(Export(folder))

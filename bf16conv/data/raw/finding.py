@@ -30,12 +30,8 @@ def raw_data(data: object, labels: str | None) -> RawData | None:
         return TextFile(Path(match[1]), labels, columns)
     if path.suffix.lower() in SUFFIXES and not os.path.isdir(path):
         return TextFile(path, labels)
-    files = [] if holds_arrays(path) else files_under(path)
-    kinds = [
-        kind(path, labels, found)
-        for kind in (Pictures, Sounds)
-        if (found := tuple(file for file in files if file.suffix.lower() in kind.suffixes))
-    ]
+    files = [] if holds_arrays(path) or path.suffix.lower() in {".npy", ".npz"} else files_under(path)
+    kinds = [kind(path, labels, found, tuple(files)) for kind in (Pictures, Sounds) if (found := kind.among(files))]
     if len(kinds) > 1:
         raise Error(f"{path}: holds both pictures and sound; give a folder with one kind")
     return next(iter(kinds), None)

@@ -9,6 +9,7 @@ import numpy as np
 
 from bf16conv.data.batches import required_inputs
 from bf16conv.data.export import Export
+from bf16conv.data.raw.chats import Chat
 from bf16conv.data.raw.samples import BATCH, Sample
 from bf16conv.ir.graph import Model
 from bf16conv.ir.shapes import declared_shape
@@ -17,6 +18,7 @@ from bf16conv.support.errors import Error, brief
 
 _MADE = {"input_ids", "attention_mask", "token_type_ids", "position_ids"}
 _NO_LIMIT = 1_000_000  # a tokenizer that has none says 1e30
+_MOST_TOKENS = 32_768  # of one text; attention or logits for more fit in no memory
 
 
 def takes_text(model: Model) -> bool:
@@ -43,15 +45,31 @@ class Tokens:
         # Padding would change what a decoder generates, and what a model without a mask sees.
         pads = not self._decoder and "attention_mask" in self._inputs and self._tokenizer.pad_token_id is not None
         self._rows = BATCH if pads else 1
+        settings = export.settings("config_sentence_transformers.json")
+        prompts, default = settings.get("prompts"), str(settings.get("default_prompt_name"))
+        self.prompt = str(prompts.get(default) or "") if isinstance(prompts, dict) else ""
 
     def encoded(self, texts: Sequence[str]) -> tuple[dict[str, list[int]], bool]:
         """Of one text or a pair, and whether it was cut short."""
         options = {"return_attention_mask": True, "return_token_type_ids": "token_type_ids" in self._inputs}
+        texts = [self.prompt + texts[0], *texts[1:]]
         with _tokenizing():
-            whole = self._tokenizer(*texts, **options, verbose=False)
-            if self._longest is None or len(whole["input_ids"]) <= self._longest:
-                return dict(whole), False
-            return dict(self._tokenizer(*texts, **options, truncation=True, max_length=self._longest)), True
+            made = self._tokenizer(*texts, **options, verbose=False)
+            if is_cut := self._longest is not None and len(made["input_ids"]) > self._longest:
+                made = self._tokenizer(*texts, **options, truncation=True, max_length=self._longest)
+        return _within_limit(dict(made)), is_cut
+
+    def encoded_chat(self, chat: Chat) -> tuple[dict[str, list[int]], bool]:
+        """Ready for the reply, so a long one loses its start. transformers renders the template in its sandbox."""
+        if not self._tokenizer.chat_template:
+            raise Error("is a chat, and the model's tokenizer has no chat template; give texts, as --data FILE:COLUMN")
+        with _tokenizing("the model's chat template"):
+            whole = self._tokenizer.apply_chat_template(
+                chat.messages, tools=chat.tools, add_generation_prompt=True, return_dict=True
+            )["input_ids"]
+        ids = whole[-(self._longest or len(whole)) :]
+        made = {"input_ids": ids, "attention_mask": [1] * len(ids), "token_type_ids": [0] * len(ids)}
+        return _within_limit(made), len(ids) < len(whole)
 
     def batched(self, samples: list[Sample]) -> Iterator[tuple[list[Sample], dict[str, Any]]]:
         """Texts of like length go together, so that little is padding."""
@@ -73,9 +91,15 @@ class Tokens:
             return {name: made[name] for name in self._inputs}
 
 
+def _within_limit(made: dict[str, list[int]]) -> dict[str, list[int]]:
+    if len(made["input_ids"]) > _MOST_TOKENS:
+        raise Error(f"is longer than the limit of {_MOST_TOKENS:,} tokens; split it")
+    return made
+
+
 @contextmanager
-def _tokenizing() -> Iterator[None]:
+def _tokenizing(what: str = "the tokenizer") -> Iterator[None]:
     try:
         yield
     except Exception as error:  # tokenizers raises the plain class
-        raise Error(f"the tokenizer refuses it: {brief(error)}") from error
+        raise Error(f"{what} refuses it: {brief(error)}") from error

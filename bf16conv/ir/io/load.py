@@ -1,6 +1,7 @@
 """Opens a model from a path or a proto, and says what is wrong with one that cannot be used."""
 
 import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from bf16conv.ir.weights import Extent
 from bf16conv.support.errors import Error
 from bf16conv.support.files import StrPath
 
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)", re.ASCII | re.IGNORECASE)
 _LOOKALIKES = (  # offset, leading bytes, what the file is
     (0, b"version https://git-lfs", "a Git LFS pointer, not the model; fetch it with `git lfs pull`"),
     (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint; export it with torch.onnx.export first"),
@@ -74,6 +76,12 @@ def _check_opsets(opsets: dict[str, int]) -> None:
 def _parse(path: Path, in_place: bool) -> tuple[onnx.ModelProto, dict[int, Extent]]:
     if os.path.isdir(path):
         raise Error("is a folder; give the .onnx file in it")
+    if _HUB_ID.fullmatch(name := path.as_posix()) and not os.path.lexists(path.parent):
+        raise Error(
+            "is no file or folder here, and nothing is downloaded. If it is a model on Hugging Face, get its ONNX "
+            f"files with `hf download {name} --local-dir {path.name}`, or make them with `optimum-cli export onnx "
+            f"--model {name} {path.name}`; then give the folder {path.name}"
+        )
     try:
         with path.open("rb") as file:
             head = file.peek(32)

@@ -5,14 +5,21 @@ from typing import Any
 
 from bf16conv.report.numbers import counted
 from bf16conv.report.reasons import reason_text
-from bf16conv.report.sentences import of_folders, of_runtimes, of_the_check, of_the_conversion, of_the_search
+from bf16conv.report.sentences import (
+    of_folders,
+    of_runtimes,
+    of_the_check,
+    of_the_conversion,
+    of_the_data,
+    of_the_search,
+)
 from bf16conv.support.diagnostics import Diagnostic
 from bf16conv.support.errors import did_you_mean
 
 _METRICS = {"rel_l2": "the relative error", "mismatches": "the share of mismatches"}
 
 
-_TOPICS = (of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders)
+_TOPICS = (of_the_data, of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders)
 SENTENCES = {code: words for topic in _TOPICS for code, words in topic.SENTENCES.items()}
 
 

@@ -13,7 +13,7 @@ def _some(files: Sequence[str]) -> str:
     return ", ".join(files[:_LISTED]) + (f" and {more} more (see --json)" if more > 0 else "")
 
 
-def _listing(lead: str) -> Callable[..., str]:
+def listing(lead: str) -> Callable[..., str]:
     return lambda files, **_: f"{lead}: {_some(files)}"
 
 
@@ -41,10 +41,10 @@ def _triton_types(file: str, lines: Sequence[int], type: str, **_: object) -> st
 
 
 SENTENCES: dict[str, str | Callable[..., str]] = {
-    "files_left_out": _listing("Left out, as hidden or as a checkpoint that the ONNX files replace"),
-    "variants_copied": _listing("Copied unchanged, as a quantized or 16-bit variant of a model that was converted"),
-    "variants_not_compared": _listing("Not compared, as a quantized or 16-bit variant that both folders share"),
-    "variants_passed_over": _listing("Not converted, as quantized or in 16 bits already"),
+    "files_left_out": listing("Left out, as hidden or as a checkpoint that the ONNX files replace"),
+    "variants_copied": listing("Copied unchanged, as a quantized or 16-bit variant of a model that was converted"),
+    "variants_not_compared": listing("Not compared, as a quantized or 16-bit variant that both folders share"),
+    "variants_passed_over": listing("Not converted, as quantized or in 16 bits already"),
     "external_data_entry": _external_data_entry,
     "cache_is_cast": _cache_is_cast,
     "triton_types": _triton_types,
