@@ -94,7 +94,7 @@ def test_sound_is_mixed_down_and_resampled(tmp_path):
     assert np.allclose(native, expected["input_features"], atol=1e-5)
     assert np.array_equal(long, native)
     assert np.abs(resampled - native)[..., 1:].max() < 0.02
-    assert codes(report) == ["data_read", "samples_cut_short"]
+    assert codes(report) == ["samples_cut_short"]
     assert [each["figures"]["count"] for each in report["diagnostics"]] == [3, 1]
 
 

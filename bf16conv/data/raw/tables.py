@@ -113,8 +113,8 @@ def _table(file: TextIO, *, tabs: bool) -> Iterator[Row]:
         strays = (c for at, c in enumerate(cells) if c.strip() and not names[at] and (at or not c.isdecimal()))
         if stray := next(strays, None):
             raise Error(
-                f"line {number}: {stray.strip()[:40]!r} is in no column that line {heading} names. The headings must come "
-                f"first, and a text with {delimiter!r} in it needs double quotes"
+                f"line {number}: {stray.strip()[:40]!r} is in no column that line {heading} names. The headings must "
+                f"come first, and a text with {delimiter!r} in it needs double quotes"
             )
         yield f"line {number}", {name: cell[:LONGEST] for name, cell in zip(names, cells, strict=False) if name}
 
