@@ -17,6 +17,7 @@ from bf16conv.blame.smaller import FEW_NODES, smaller
 from bf16conv.ir.graph import Node
 from bf16conv.ir.ops import CASTS, MOVERS
 from bf16conv.ir.selectors import selector_for
+from bf16conv.metrics.rows import Lists
 
 _LISTED = 10
 _GROUPS, _CONFIRMED = 8, 5  # of a larger model's nodes
@@ -63,7 +64,7 @@ def blame(traced: Layers, whole: Feed, outputs: list[str], error: float, first_n
 
     def run_both(feed: Feed) -> tuple[Outputs, Outputs]:
         expected, actual = (each.finish(each.start(feed)) for each in (original, traced.converted))
-        return expected, actual
+        return Lists(original.model, outputs).add(expected, actual)[:2]
 
     prober = Prober(original, [whole], scales)
     part = smaller(whole, run_both, outputs, error) if len(roundings) > FEW_NODES else whole

@@ -12,7 +12,7 @@ from typing import Any
 
 from bf16conv.backends.interface import Emulation, Feed, Override
 from bf16conv.ir.graph import Node
-from bf16conv.metrics.difference import relative_error
+from bf16conv.metrics.rows import Lists
 from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError
 
@@ -42,7 +42,7 @@ class Prober:
         """The outputs in `scales` count, each divided by its scale. `checkpoint` may raise to end the work."""
         self._runner, self._feeds, self._scales, self._checkpoint = runner, feeds, scales, checkpoint
         self._references = [runner.finish(runner.start(feed)) for feed in feeds]
-        self._position = runner.positions()
+        self._position, self._lists = runner.positions(), Lists(runner.model, list(scales))
         self._done = 0
         self.total = 0.0  # of the suspects that `standing_out` was last given
 
@@ -111,7 +111,7 @@ class Prober:
         return totals
 
     def _error(self, reference: dict[str, Any], outputs: dict[str, Any]) -> float:
-        return max(relative_error(reference[name], outputs[name]) / scale for name, scale in self._scales.items())
+        return max(error / self._scales[name] for name, error in self._lists.errors(reference, outputs).items())
 
 
 def split(suspects: list[Suspect], parts: int) -> list[list[Suspect]]:

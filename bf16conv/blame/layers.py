@@ -9,7 +9,8 @@ from bf16conv.backends.interface import Emulation, Feed
 from bf16conv.blame.pairing import pair_nodes, pair_values
 from bf16conv.ir.graph import Model, Node, Value
 from bf16conv.ir.types import numpy_type
-from bf16conv.metrics.difference import Difference, relative_error
+from bf16conv.metrics.difference import Difference
+from bf16conv.metrics.rows import Lists
 from bf16conv.passes.replay import replayed
 from bf16conv.passes.rescale import scalings
 from bf16conv.support.diagnostics import FrozenDict
@@ -86,8 +87,7 @@ class Layers:
 
     def error_on(self, feed: Feed, outputs: list[str]) -> float:
         """Accumulates one batch, and returns the error of the worst of these outputs."""
-        expected, actual = self.run(feed, feed)
-        return max(relative_error(expected[name], actual[name]) for name in outputs)
+        return max(Lists(self.reference.model, outputs).errors(*self.run(feed, feed)).values())
 
     def first_non_finite(self, *, broke_an_output: bool) -> Node | None:
         """A mask that became infinite does no harm, unless a NaN comes of it or it reaches an output."""

@@ -53,6 +53,7 @@ def _of_a_model(content: ReportData) -> Json:
         ],
         "passing_tolerance": checked.passing_tolerance,
         "outputs": found.outputs,
+        "lists": found.lists,
         "task": next(iter(found.tasks), None),
         "tasks": found.tasks,
         "neighbours": found.neighbours,

@@ -79,7 +79,8 @@ def worst_output(report: ReportData) -> tuple[OutputError, float] | None:
 
 def summarise_in_a_line(report: ReportData) -> list[str]:
     """Gives the parts of a model's line in a folder's list."""
-    return [*task_wording.in_short(report.comparison), *filter(None, [_sizes(report.conversion)])]
+    rows = (f"{each.lost:,} rows lost and {each.new:,} new" for each in report.comparison.lists if each.lost + each.new)
+    return [*rows, *task_wording.in_short(report.comparison), *filter(None, [_sizes(report.conversion)])]
 
 
 def _error(report: ReportData, style: Style) -> Iterator[str]:
@@ -118,6 +119,13 @@ def _tolerance(report: ReportData, style: Style) -> Iterator[str]:
 
 def _is_plain(gate: Gate) -> bool:
     return gate.metric == "rel_l2" and not gate.score
+
+
+def _rows(report: ReportData, style: Style) -> Iterator[str]:
+    for rows in report.comparison.lists:
+        if rows.lost or rows.new or style.full:
+            counts = f"{counted(rows.matched, 'row')} matched, {rows.lost:,} lost and {rows.new:,} new"
+            yield f"{counts} in {', '.join(map(repr, rows.outputs))}; the error is that of the matched rows"
 
 
 def _next_tokens(report: ReportData, style: Style) -> Iterator[str]:
@@ -160,6 +168,7 @@ def _sizes(made: ConversionSummary | None) -> str | None:
 
 LINES: dict[str, Callable[[ReportData, Style], Iterable[str]]] = {
     "Error": _error,
+    "Rows": _rows,
     "Tolerance": _tolerance,
     "Tokens": _next_tokens,
     "Steps": _steps,

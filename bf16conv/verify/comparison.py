@@ -16,6 +16,7 @@ from bf16conv.data.batches import BUILT_IN, CUT, Batch
 from bf16conv.data.export import Export
 from bf16conv.metrics.classes import Classes, classes_of
 from bf16conv.metrics.difference import Difference, OutputError
+from bf16conv.metrics.rows import ROW_SLACK, Lists, Rows
 from bf16conv.steps.forcing import Expected
 from bf16conv.steps.lockstep import Lockstep, Task, Wanted
 from bf16conv.steps.stepping import ONCE, Decoding, Step, Stepping
@@ -51,6 +52,7 @@ class _Ran(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     outputs: tuple[OutputError, ...] = ()
+    lists: tuple[Rows, ...] = ()  # of these outputs, only the matched rows are compared
     batches: int = 0
     crash: str | None = None  # the converted model failed where the original ran
     timed_out: bool = False  # and that was all that the crash was
@@ -74,9 +76,10 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """The relative error of the worst output or, if that holds no floats, its share of mismatches."""
+        """The worst output's relative error, its share of mismatches, or the error that its changed rows equal."""
         errors = (math.inf if output.faults else Gate().value(output) or 0.0 for output in self.outputs)
-        return math.inf if self.crash else max(errors, default=0.0)
+        changes = (rows.changed / ROW_SLACK for rows in self.lists)
+        return math.inf if self.crash else max((*errors, *changes), default=0.0)
 
     @property
     def builds_up(self) -> bool:
@@ -145,7 +148,7 @@ class _Comparer:
         gate, values = measures.gate, {value.name: value for value in original.model.graph.outputs}
         classes = {name: Classes.YES if gate.has("top1") else classes_of(values[name]) for name in measures.outputs}
         self._differences = {name: Difference(closeness=gate.closeness, classes=classes[name]) for name in classes}
-        export = Export.of(original.model)
+        export, self._lists = Export.of(original.model), Lists(original.model, measures.outputs)
         self._tasks: list[OwnScore | Accuracy] = [OwnScore(each.score, each.metric) for each in gate.each if each.score]
         if measures.labels:
             self._tasks.append(Accuracy(measures.labels, sorted(classes, key=lambda name: classes[name].value), export))
@@ -169,12 +172,16 @@ class _Comparer:
             if self._next_tokens:
                 self._next_tokens.add(step.number, feeds[0], expected, actual)
             if self._measures.stepping is not ONCE:
-                self._drift.add(step.number, expected, actual, self._measures.outputs)
+                self._drift.add(step.number, self._lists.errors(expected, actual))
             if self._cache and step.number:
                 self._cache.add(feeds, expected, actual)
             if step.is_reported:
                 label = f"{batch.label}, step {step.number + 1}" if self._cache and step.number else batch.label
-                errors = {name: d.add(expected[name], actual[name], label) for name, d in self._differences.items()}
+                before, after, changes = self._lists.add(expected, actual)
+                errors = {
+                    name: max(difference.add(before[name], after[name], label), changes.get(name, 0))
+                    for name, difference in self._differences.items()
+                }
                 self._keep_worst(errors, batch, feeds[0])
             for scorer in filter(None, (*self._tasks, self._neighbours)) if step.is_scored else ():
                 scorer.add(batch, expected, actual)
@@ -196,6 +203,7 @@ class _Comparer:
         entered = like_branches(original, converted.model) if converted.entered is None else converted.entered
         return Comparison(
             outputs=tuple(d.result(name) for name, d in self._differences.items()) if self.batches else (),
+            lists=self._lists.result(),
             batches=self.batches,
             crash=crash,
             worst=tuple(self._worst),

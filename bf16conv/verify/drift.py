@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -27,8 +26,8 @@ class Drift:
     def __init__(self) -> None:
         self._worst: dict[int, StepError] = {}
 
-    def add(self, step: int, expected: Mapping[str, Any], actual: Mapping[str, Any], names: list[str]) -> None:
-        error, name = max((relative_error(expected[name], actual[name]), name) for name in names)
+    def add(self, step: int, errors: Mapping[str, float]) -> None:
+        error, name = max((error, name) for name, error in errors.items())
         if step not in self._worst or error > self._worst[step].rel_l2:
             self._worst[step] = StepError(step=step + 1, output=name, rel_l2=math.inf if math.isnan(error) else error)
 

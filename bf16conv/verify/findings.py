@@ -10,6 +10,7 @@ from bf16conv.config.request import EVERY_OUTPUT
 from bf16conv.metrics.difference import OutputError
 from bf16conv.metrics.parts.level import MOVEMENT_KEPT
 from bf16conv.metrics.parts.part import Kind, Part
+from bf16conv.metrics.rows import ROW_SLACK
 from bf16conv.support.diagnostics import Diagnostic, FrozenDict
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.gate import LOSS_SHARES, Gate
@@ -18,6 +19,7 @@ from bf16conv.verify.neighbours import FEWEST_SAMPLES
 WARN_ABOVE, FAIL_ABOVE = 0.02, 0.25  # with no tolerance
 _RUINED, _WELL_HIDDEN = 0.5, 20  # a part fails above this error, and this many times the whole output's
 _FEW_TOKENS = 0.1
+_ROWS_WARN_ABOVE, _ROWS_FAIL_ABOVE = 0.05, 0.15  # the share of a list's rows that changed, with no tolerance
 # Of a decoder's next tokens. A KL divergence is the share by which the perplexity of the original's own text grows, and
 # below the first limit, tokens differ only where the original hardly prefers one.
 KL_WARN_ABOVE, KL_FAIL_ABOVE = 0.01, 0.25
@@ -101,7 +103,8 @@ def _counted(finding: Finding) -> Finding:
 
 def has_hidden_loss(gate: Gate, found: Comparison) -> bool:
     """A part of an output is lost, so the whole output's error says too little."""
-    return any(_of_a_part(gate, output, part, False) for output in found.outputs for part in output.parts)
+    parts = (_of_a_part(gate, output, part, False) for output in found.outputs for part in output.parts)
+    return any(parts) or any(finding.excess for finding in _of_the_rows(gate, found, False))
 
 
 def hidden_by(gate: Gate, output: OutputError) -> float:
@@ -116,7 +119,8 @@ def _of_the_run(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Find
         yield _finding("crash", True, error=found.crash)
     if found.cut_off:
         yield _finding("out_of_time", True, 0, count=found.batches)
-    if found.outputs and not any(output.elements or output.faults for output in found.outputs):
+    is_empty = not any(output.elements or output.faults for output in found.outputs)
+    if found.outputs and is_empty and not any(rows.lost or rows.new for rows in found.lists):
         yield _finding("empty_outputs", gate.is_set or not synthetic, 0)
     for output in found.outputs:
         is_blank = output.elements and output.old_non_finite == output.elements
@@ -147,6 +151,20 @@ def _of_the_outputs(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[
                 each for each in own if not (tokens and output.name == tokens.output and _is_default_warning(each))
             )
     yield from _the_worst(of_the_cache)
+
+
+def _of_the_rows(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
+    """Close calls exchange a few of a list's rows, and the more the larger the error is."""
+    for rows in () if gate.judges_a_task else found.lists:
+        figures = {"output": rows.outputs[0], **asdict(rows)}
+        limits = [ROW_SLACK * _allowed(gate, name) for name in rows.outputs if gate.limit(name) is not None]
+        limit = 0 if gate.closeness else min([*limits, FAIL_ABOVE]) if limits else _ROWS_FAIL_ABOVE
+        if rows.changed > limit or (not limit and (rows.lost or rows.new)):
+            yield _finding("rows_changed", True, rows.changed / limit if limit else math.inf, **figures, limit=limit)
+        elif rows.changed > _ROWS_WARN_ABOVE and not limits:
+            yield _finding("rows_changed", False, rows.changed / _ROWS_WARN_ABOVE, **figures, limit=_ROWS_WARN_ABOVE)
+        elif rows.reordered > FAIL_ABOVE * rows.matched:
+            yield _finding("rows_reordered", False, 0, **figures)
 
 
 def _of_the_next_tokens(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:
@@ -294,6 +312,7 @@ CHECKS = (
     _of_the_run,
     _of_the_task,
     _of_the_generation,
+    _of_the_rows,
     _of_the_outputs,
     _of_the_next_tokens,
     _of_the_steps,

@@ -56,6 +56,13 @@ def _loose_tolerance(metric: str, limit: float, meant: float, **_: Any) -> str:
     )
 
 
+def _rows_changed(output: str, lost: int, new: int, reordered: int, changed: float, limit: float, **_: Any) -> str:
+    return (
+        f"{output!r}: its list has {lost:,} lost, {new:,} new and {reordered:,} misplaced rows. That counts as "
+        f"{percent(changed)} of a list, where {percent(limit)} may change"
+    )
+
+
 def _state_not_stepped(carry: Mapping[str, str], steps: int, **_: Any) -> str:
     flags = " ".join(f"--carry {shlex.quote(f'{output}={into}')}" for output, into in carry.items())
     return f"One step was compared, and state that is fed back can drift. To see it: {flags} --steps {steps}"
@@ -127,6 +134,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "no_class_axis": "{output!r}: has no class axis, so top1 cannot be measured",
     "large_error": _too_large("over the default limit of"),
     "hidden_loss": _hidden_loss,
+    "rows_changed": _rows_changed,
+    "rows_reordered": "{output!r}: {reordered:,} of {matched:,} rows are far from their place in float32's list",
     "step_error": lambda output, step, error, **_: (
         f"{output!r}: at step {step} the relative error is {percent(error)}; keep the nodes that compute the state in "
         "float32, or use --tune"
