@@ -39,9 +39,9 @@ _RULE = {"op": NAMES, "idiom": NAMES, "domain": TEXT, "node": NAMES, "attribute"
 _OP = {"domain": TEXT, "name": NAMES, "inputs": TEXTS, "outputs": TEXTS, "types": TABLE}
 _OPTIONS = {name: spec.kind.stored for name, spec in CHOICES.items()}
 TYPES = (
-    *("float", "bfloat16", "float16", "double", "bool", "string"),
+    *("float", "bfloat16", "float16", "double", "complex64", "complex128", "bool", "string"),
     *("float8e4m3fn", "float8e4m3fnuz", "float8e5m2", "float8e5m2fnuz", "float8e8m0", "float4e2m1"),
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (4, 8, 16, 32, 64)),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8, 16, 32, 64)),
 )
 
 

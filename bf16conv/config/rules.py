@@ -26,6 +26,7 @@ IDIOMS: dict[str, tuple[str, ...]] = {
     "GELU": ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
     "Lookup": (),
 }
+IDIOMS_BY_OP = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

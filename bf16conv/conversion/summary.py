@@ -60,7 +60,7 @@ class ConversionSummary:
     target: str
     opset_before: int
     opset_after: int
-    share: float | None  # of the multiply-adds
+    share: float | None  # of the multiply-adds; None if there are none, or if most cannot be counted
     uncounted: tuple[str, ...]  # ops with large weights that the share leaves out
     weight_share: float | None
     narrow_io: tuple[str, ...]  # the inputs and outputs in 16 bits, apart from the cache
@@ -83,7 +83,7 @@ def summarise(
 ) -> ConversionSummary:
     options, rulings, share = converted.options, converted.plan.rulings, narrow_share(converted, measured)
     unchanged = why_unchanged(converted)
-    graph = converted.model.graph
+    graph, (uncounted, is_most) = converted.model.graph, uncounted_ops(converted.model)
     narrow_io = [value for value in (*graph.inputs, *graph.outputs) if value.format]
     decoder = find_decoder(converted.model) if narrow_io else None
     cache = {value for slot in decoder.slots for value in (slot.past, slot.present)} if decoder else set()
@@ -93,8 +93,8 @@ def summarise(
         target=options.target.name,
         opset_before=converted.original.opset,
         opset_after=converted.model.opset,
-        share=share,
-        uncounted=uncounted_ops(converted.model),
+        share=None if is_most else share,
+        uncounted=uncounted,
         weight_share=narrow_weight_share(converted.model, options.format),
         narrow_io=tuple(dict.fromkeys(value.name for value in narrow_io if value not in cache)),
         narrow_cache=not cache.isdisjoint(narrow_io),

@@ -82,18 +82,19 @@ COMPARED = Exact((0, 1), "compared_values")
 _ROWS: list[tuple[frozenset[str], Op]] = [
     # Heavy ops, whose cost is multiply-adds
     (
-        kinds("MatMul Gemm GroupedMatMul") | kinds("FusedMatMul FusedGemm TransposeMatMul", MICROSOFT),
+        kinds("MatMul Gemm GroupedMatMul") | kinds("FusedMatMul FusedGemm GemmFastGelu TransposeMatMul", MICROSOFT),
         Op(work=Work.PRODUCT),
     ),
-    (kinds("MatMulNBits", MICROSOFT), Op(work=Work.PACKED_PRODUCT)),
+    (kinds("MatMulNBits MatMulBnb4", MICROSOFT), Op(work=Work.PACKED_PRODUCT)),
     (kinds("MoE QMoE", MICROSOFT), Op(work=Work.EXPERTS)),
-    (kinds("Conv DeformConv") | kinds("FusedConv", MICROSOFT), Op(work=Work.CONVOLUTION)),
+    (kinds("Conv DeformConv") | kinds("FusedConv NhwcConv", MICROSOFT), Op(work=Work.CONVOLUTION)),
     (kinds("ConvTranspose"), Op(work=Work.TRANSPOSED_CONVOLUTION)),
     (kinds("Einsum"), Op(work=Work.EINSUM)),
     (kinds("LSTM GRU RNN"), Op(work=Work.RECURRENT)),
     (kinds("Attention"), Op(work=Work.ATTENTION, mask_input=3)),
-    (kinds("Attention", MICROSOFT), Op(work=Work.PROJECTED_ATTENTION, mask_input=5)),
+    (kinds("Attention DecoderMaskedSelfAttention", MICROSOFT), Op(work=Work.PROJECTED_ATTENTION, mask_input=5)),
     (kinds("MultiHeadAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=5)),
+    (kinds("DecoderMaskedMultiHeadAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=4)),
     (kinds("GroupQueryAttention", MICROSOFT), Op(work=Work.ATTENTION, mask_input=10)),
     (kinds("SparseAttention PagedAttention", MICROSOFT), Op(work=Work.ATTENTION)),
     (kinds("MatMulInteger ConvInteger QLinearMatMul QLinearConv"), Op(Role.INTEGER_HEAVY)),
@@ -133,7 +134,7 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     # Ops with inputs that must not be rounded
     (kinds("Sin Cos Tan"), Op(exact=Exact((0,), "angle", Reach.THROUGH_HEAVY))),
     (kinds("Floor Ceil Round Mod"), Op(exact=COUNT)),
-    (kinds("TopK ArgMax ArgMin Hardmax Unique"), Op(exact=RANKED)),
+    (kinds("TopK ArgMax ArgMin Hardmax Unique") | kinds("Unique", MICROSOFT), Op(exact=RANKED)),
     (kinds("Greater GreaterOrEqual Less LessOrEqual"), Op(exact=COMPARED, steep_inputs=(0, 1))),
     (kinds("Equal IsInf NonZero"), Op(exact=COMPARED)),
     (kinds("Acos Acosh Asin Atanh"), Op(exact=Exact((0,), "near_one"))),
@@ -141,9 +142,11 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     (kinds("NonMaxSuppression"), Op(exact=Exact((0, 1, 3, 4), "boxes_and_scores"))),
     (kinds("Resize Upsample"), Op(exact=Exact((1, 2), "resize_scales"), side_inputs=(1, 2), size_inputs=(1, 2, 3))),
     (kinds("GridSample"), Op(exact=Exact((1,), "coordinates", Reach.THROUGH_HEAVY), side_inputs=(1,))),
+    (kinds("GridSample", MICROSOFT), Op(exact=Exact((1,), "coordinates", Reach.THROUGH_HEAVY))),
+    (kinds("CropAndResize", MICROSOFT), Op(exact=Exact((1,), "boxes"))),
     (kinds("AffineGrid"), Op(exact=Exact((0,), "coordinates"))),
     (kinds("OneHot"), Op(exact=Exact((0, 1), "positions"), side_inputs=(0, 1))),
-    (kinds("Range"), Op(exact=Exact((0, 1, 2), "positions"), size_inputs=(0, 1, 2))),
+    (kinds("Range") | kinds("Range", MICROSOFT), Op(exact=Exact((0, 1, 2), "positions"), size_inputs=(0, 1, 2))),
     (kinds("BitCast"), Op(exact=Exact((0,), "bits"))),
     # Ops that magnify what is near zero
     (kinds("Log ReduceLogSum Atan"), Op(steep_inputs=(0,), levels_loudness=True)),
@@ -155,6 +158,7 @@ _ROWS: list[tuple[frozenset[str], Op]] = [
     (kinds("AveragePool GlobalAveragePool ReduceMean ReduceSum") | kinds("Sum", TENSORFLOW), Op(Role.AVERAGES)),
     # Others with side inputs
     (kinds("BatchNormalization"), Op(side_inputs=(1, 2, 3, 4))),
+    (kinds("GroupNorm SkipGroupNorm", MICROSOFT), Op(side_inputs=(1, 2))),
 ]
 _OPS = {kind: op for names, op in _ROWS for kind in names}
 _ORDINARY = Op()
@@ -215,7 +219,11 @@ COUNTING = kinds("Shape Size Range NonZero Unique ArgMax ArgMin TopK CumSum Redu
 RESHAPES = kinds("Flatten Identity Reshape Squeeze Unsqueeze")  # keep the elements in their order
 LOOKUPS = kinds("Gather GatherElements") | kinds("GatherBlockQuantized", MICROSOFT)  # by the indices at input 1
 LAST_AXIS_NORMS = kinds("LayerNormalization RMSNormalization")
-TYPED_BY_ATTRIBUTE = kinds("Cast ConstantOfShape")  # so the rewrite sets the type of their result
+TYPED_BY_ATTRIBUTE = kinds("Cast ConstantOfShape DequantizeLinear")  # so the rewrite sets the type of their result
+QUANTIZERS = kinds("QuantizeLinear") | kinds("QuantizeLinear", MICROSOFT)
+DEQUANTIZERS = kinds("DequantizeLinear") | kinds("DequantizeLinear", MICROSOFT)
+# These generate text by running their bodies, which we convert. ONNX Runtime's kernel runs them, so we cannot see in.
+SEARCHES = kinds("BeamSearch GreedySearch Sampling WhisperBeamSearch", MICROSOFT)
 RUNNING_BODIES = CONTROL_FLOW | {"SequenceMap"}  # whose bodies are plain graphs, which we can run and see into
 
 # Then, by which property of an input still holds for the op's result.

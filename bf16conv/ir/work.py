@@ -5,10 +5,12 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from bf16conv.config.rule_files import built_in
+from bf16conv.config.rules import IDIOMS_BY_OP
 from bf16conv.ir.graph import Model, Node, Value, present
-from bf16conv.ir.ops import HEAVY, INTEGER_HEAVY, RECURRENT, Work, facts
-from bf16conv.ir.origins import source
+from bf16conv.ir.ops import DEQUANTIZERS, HEAVY, INTEGER_HEAVY, QUANTIZERS, RECURRENT, Work, facts
+from bf16conv.ir.origins import made_by, source
 from bf16conv.ir.shapes import TYPICAL_AXIS, Shape, infer_shapes
+from bf16conv.ir.weights import Weight
 
 Dims = Sequence[int]
 
@@ -28,7 +30,8 @@ def multiply_adds(node: Node, inputs: Sequence[Dims], output: Dims) -> int:
         case Work.RECURRENT:
             return math.prod(first[:2]) * (math.prod(second) + math.prod(third))
         case Work.ATTENTION:  # the scores, and their weighted sum
-            return 2 * math.prod(output) * math.prod((second or first)[-2:-1])
+            keys = second or first  # with five axes, they are packed with the values
+            return 2 * math.prod(output) * math.prod(keys[1:2] if len(keys) == 5 else keys[-2:-1])
         case Work.PROJECTED_ATTENTION:
             return math.prod(first[:-1]) * math.prod(second) + 2 * math.prod(output) * math.prod(first[-2:-1])
         case Work.PACKED_PRODUCT:
@@ -96,20 +99,34 @@ def _fused_output(node: Node, first: Dims, second: Dims) -> Dims:
     return ()
 
 
-def uncounted_ops(model: Model) -> tuple[str, ...]:
-    """The ops with large weights whose multiply-adds we cannot count: integer ops, and unknown ones."""
-    known = {op.kind for op in built_in("ops").ops} | HEAVY
-    found = Counter(
-        node.op
-        for node in model.graph.walk()
-        if (node.kind in INTEGER_HEAVY or (node.kind not in known and not _is_standard(model, node)))
-        and any((held := source(value)) and held.weight and held.weight.is_large for value in node.inputs)
-    )
-    return tuple(op for op, _ in found.most_common())
+def uncounted_ops(model: Model) -> tuple[tuple[str, ...], bool]:
+    """Lists the ops with large weights whose multiply-adds we cannot count: integer ops, and unknown ones.
+
+    Also says whether they hold more weights than the counted ops, and so presumably do most of the work.
+    """
+    found, counted = Counter[str](), 0
+    for node in model.graph.walk():
+        if size := sum(weight.size for weight in map(_matrix_behind, node.inputs) if weight):
+            if node.kind in HEAVY:
+                counted += size
+            elif node.kind in INTEGER_HEAVY or not _is_known(model, node):
+                found[node.op] += size
+    return tuple(op for op, _ in found.most_common()), found.total() > counted
 
 
-def _is_standard(model: Model, node: Node) -> bool:
-    return bool((signature := model.signature(node)) and signature.schema)
+def _matrix_behind(value: Value | None) -> Weight | None:
+    while node := made_by(value, "Transpose", *QUANTIZERS, *DEQUANTIZERS):
+        value = node.inputs[0]
+    weight = held.weight if (held := source(value)) else None
+    return weight if weight and weight.is_large and len(weight.proto.dims) > 1 else None
+
+
+def _is_known(model: Model, node: Node) -> bool:
+    """Whether it is standard, or our rules say what it does. A declaration gives only its types."""
+    if not (signature := model.signature(node)):
+        return False
+    rules = (placed.matches_kind(node.op, node.domain, ()) for placed in built_in("default").rules)
+    return bool(signature.schema) or node.op in {"EmbedLayerNormalization", *IDIOMS_BY_OP} or any(rules)
 
 
 # An activation or a Cast reads and writes each element once, and so is limited by the memory's speed.

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from bf16conv.ir.graph import Value
-from bf16conv.ir.ops import FUSED_GELUS, SKIP_NORMS, SPARSE_SEGMENT, TENSORFLOW
-from bf16conv.passes.builder import Builder
+from bf16conv.ir.ops import FUSED_GELUS, MICROSOFT, SKIP_NORMS, SPARSE_SEGMENT, TENSORFLOW
+from bf16conv.passes.builder import Builder, Operand
 
 EXPANSION_OPSET = 17
 Definition = Callable[[Builder], None]
@@ -60,13 +60,64 @@ def _gelu(b: Builder) -> None:
     x = b("Add", node.input(0), node.input(1)) if node.input(1) else node.input(0)
     if node.op == "QuickGelu":
         b("Mul", x, b("Sigmoid", b("Mul", x, node.get("alpha", 1.702))), into=node.output(0))
-        return
-    if node.op == "FastGelu" or node.get("approximate") == "tanh":
+    else:
+        _gelu_of(b, x, node.output(0), by_tanh=node.op == "FastGelu" or node.get("approximate") == "tanh")
+
+
+def _gelu_of(b: Builder, x: Value | None, into: Value | None, *, by_tanh: bool) -> Value:
+    if by_tanh:
         cubic = b("Add", x, b("Mul", b("Mul", b("Mul", x, x), x), 0.044715))
         gate = b("Tanh", b("Mul", cubic, math.sqrt(2 / math.pi)))
     else:
         gate = b("Erf", b("Div", x, math.sqrt(2)))
-    b("Mul", b("Mul", x, b("Add", gate, 1.0)), 0.5, into=node.output(0))
+    return b("Mul", b("Mul", x, b("Add", gate, 1.0)), 0.5, into=into)
+
+
+def _gemm_gelu(b: Builder) -> None:
+    x, bias = b("MatMul", *b.node.inputs[:2]), b.node.input(2)
+    _gelu_of(b, b("Add", x, bias) if bias else x, b.node.output(0), by_tanh=True)
+
+
+def _split_gelu(b: Builder) -> None:
+    halves = [b.value("left"), b.value("right")]
+    b.add("Split", [b("Add", *b.node.inputs)], halves, axis=-1)
+    b("Mul", halves[0], _gelu_of(b, halves[1], None, by_tanh=False), into=b.node.output(0))
+
+
+def _bias_add(b: Builder) -> None:
+    b("Add", b("Add", *b.node.inputs[:2]), b.node.input(2), into=b.node.output(0))
+
+
+def _channels_last_conv(b: Builder) -> None:
+    node = b.node
+    last = len(node.get("kernel_shape") or node.get("strides") or (1, 1)) + 1
+    x, w = (b("Transpose", value, perm=[0, last, *range(1, last)]) for value in node.inputs[:2])
+    y = b("Conv", x, w, *filter(None, node.inputs[2:]), **{name: node.get(name) for name in node.attributes})
+    b("Transpose", y, perm=[0, *range(2, last + 1), 1], into=node.output(0))
+
+
+def _group_norm(b: Builder) -> None:
+    """GroupNormalization needs opset 21, so each group is made one channel of an InstanceNormalization."""
+    node, groups, is_last = b.node, b.node.get("groups"), b.node.get("channels_last", 1)
+    x, layout = node.input(0), [1, 1, -1] if is_last else [-1, 1, 1]
+
+    def by_channel(value: Value | None) -> Value:
+        return b("Reshape", b("CastLike", value, node.input(0)), layout)
+
+    if skip := node.input(3):  # it is as large as x, or has one value for each sample and channel
+        given = b("Shape", skip, start=1, end=-1) if is_last else b("Shape", skip, start=2)
+        places = b("Slice", b("Concat", given, [1, 1], axis=0), [0], [2])
+        parts: list[Operand] = [[0], places, [-1]] if is_last else [[0, 0], places]
+        x = b("Add", x, by_channel(node.input(4))) if node.input(4) else x
+        x = b("Add", x, b("Reshape", skip, b("Concat", *parts, axis=0)), into=node.output(1))
+    x = b("Transpose", x, perm=[0, 3, 1, 2]) if is_last else x
+    neutral = np.ones(groups, b.dtype), np.zeros(groups, b.dtype)
+    y = b("InstanceNormalization", b("Reshape", x, [0, groups, -1]), *neutral, epsilon=node.get("epsilon", 1e-5))
+    y = b("Reshape", y, b("Shape", x))
+    y = b("Mul", b("Transpose", y, perm=[0, 2, 3, 1]) if is_last else y, by_channel(node.input(1)))
+    y = b("Add", y, by_channel(node.input(2)), into=None if node.get("activation") else node.output(0))
+    if node.get("activation"):
+        b("Mul", y, b("Sigmoid", y), into=node.output(0))
 
 
 def _square(b: Builder) -> None:
@@ -131,6 +182,11 @@ FUSED: dict[str, Definition] = {
     **dict.fromkeys(SKIP_NORMS, _skip_norm),
     "SimplifiedLayerNormalization": _simplified_norm,
     **dict.fromkeys({"Gelu", *FUSED_GELUS}, _gelu),
+    **dict.fromkeys((f"{MICROSOFT}GroupNorm", f"{MICROSOFT}SkipGroupNorm"), _group_norm),
+    f"{MICROSOFT}BiasAdd": _bias_add,
+    f"{MICROSOFT}BiasSplitGelu": _split_gelu,
+    f"{MICROSOFT}GemmFastGelu": _gemm_gelu,
+    f"{MICROSOFT}NhwcConv": _channels_last_conv,
     f"{TENSORFLOW}Square": _square,
     f"{TENSORFLOW}Sum": _sum,
     **dict.fromkeys(SPARSE_SEGMENT, partial(_sparse_segment, totals=_by_scattering)),

@@ -21,7 +21,7 @@ from bf16conv.support.errors import Error, ExecutionError, NoKernelError, brief
 KERNEL_SOURCES = ("onnxruntime", "numpy")
 UserKernels = Mapping[str, Callable[..., Any]]
 
-# What ONNX Runtime can exchange with NumPy, or what is held as such.
+# What ONNX Runtime can give to NumPy, or what is held as such. It can be handed any type.
 _PLAIN_TYPES = {"float", "bfloat16", "float16", "double", "bool", "string"} | {
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
 }
@@ -43,12 +43,13 @@ class Engine:
 
     def uses_runtime(self, node: Node) -> bool:
         """Whether ONNX Runtime is asked first."""
-        types = (value.type for value in present((*node.inputs, *node.outputs)) if value.type)
+        types = (value.type for value in present(node.outputs) if value.type)
         return (
             self.name == "onnxruntime"
             and not (self._user_kernel(node) or node.kind in RANDOM or node.kind.startswith(TENSORFLOW))
             and node.kind not in {"BitCast", "Constant", "Optional", "OptionalHasElement"}
             and not (node.kind in SKIP_NORMS and any(node.outputs[1:3]))  # its CPU kernel leaves those unwritten
+            and (node.op != "MultiHeadAttention" or bool(node.input(2)))  # it takes no packed operands on a CPU
             and all(name.rpartition("(")[2].rstrip(")") in _PLAIN_TYPES or "map(" in name for name in types)
             and not any(value.type and value.type.startswith("optional") for value in present(node.inputs))
         )

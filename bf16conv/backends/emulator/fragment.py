@@ -1,11 +1,14 @@
 """Cuts some nodes out of a model as a small float32 model, and runs that in ONNX Runtime."""
 
+import ctypes
 import importlib.util
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
@@ -17,6 +20,9 @@ from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.io.write import store_inline, write_node
 from bf16conv.numerics.formats import Array, widened_type
 from bf16conv.support.errors import NoKernelError, brief
+
+_ADDED_TO_NUMPY = 2  # as `dtype.isbuiltin` says it
+_PACKED: dict[int, Any] = {}  # by the id of the array, for as long as that lives
 
 
 def fragment(
@@ -106,4 +112,18 @@ class Fragment:
             raise NoKernelError(brief(error)) from error
 
     def run(self, names: None, feed: dict[str, Any]) -> list[Any]:
-        return list(self._session.run(names, feed))
+        return list(self._session.run(names, {name: _handed_over(held) for name, held in feed.items()}))
+
+
+def _handed_over(held: Any) -> Any:
+    """An array of a type that NumPy itself lacks, such as int4, packed as ONNX stores it. A weight is packed once."""
+    if not isinstance(held, np.ndarray) or held.dtype.isbuiltin != _ADDED_TO_NUMPY:
+        return held
+    if (value := _PACKED.get(id(held))) is None:
+        tensor = numpy_helper.from_array(held)
+        value = import_onnxruntime().OrtValue.ortvalue_from_shape_and_type(held.shape, tensor.data_type)
+        ctypes.memmove(value.data_ptr(), tensor.raw_data, value.tensor_size_in_bytes())
+        if not held.flags.writeable:
+            _PACKED[id(held)] = value
+            weakref.finalize(held, _PACKED.pop, id(held))
+    return value

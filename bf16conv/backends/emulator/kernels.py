@@ -90,6 +90,20 @@ def _scatter_elements(node: Node, data: Array, indices: Array, updates: Array) -
     return y
 
 
+def _packed_attention(node: Node, *inputs: Any) -> Any:
+    """MultiHeadAttention with Q, K and V in one tensor, or K and V, as diffusion models have it for CUDA."""
+    query, packed, *others = (*inputs, None)
+    if any(other is not None for other in others) or (query if packed is None else packed).ndim != 5:
+        return NotImplemented
+    *_, keys, values = parts = (query if packed is None else packed).transpose(3, 0, 2, 1, 4)
+    queries = parts[0] if packed is None else query.reshape(*query.shape[:2], keys.shape[1], -1).swapaxes(1, 2)
+    scores = queries @ keys.swapaxes(2, 3) * np.float32(node.get("scale") or keys.shape[-1] ** -0.5)
+    if node.get("unidirectional"):
+        scores = np.where(np.tril(np.ones(scores.shape[2:], bool)), scores, -np.inf)
+    powers = np.exp(scores - scores.max(-1, keepdims=True))
+    return (powers @ values / powers.sum(-1, keepdims=True)).swapaxes(1, 2).reshape(*query.shape[:2], -1)
+
+
 def _constant(node: Node) -> Any:
     return widen(dense(node.get("sparse_value"))) if "sparse_value" in node.attributes else NotImplemented
 
@@ -121,6 +135,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "Softmax": _softmax,
     "Upsample": spatial.old_resize,
     "ai.onnx.ml::ZipMap": _zip_map,
+    "com.microsoft::MultiHeadAttention": _packed_attention,
 }
 
 

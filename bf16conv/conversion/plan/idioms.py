@@ -3,13 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from bf16conv.config.rules import IDIOMS
+from bf16conv.config.rules import IDIOMS_BY_OP
 from bf16conv.conversion.plan.flow import Flow
 from bf16conv.ir.graph import Node, Value
 from bf16conv.ir.ops import PRODUCTS, SPARSE_SEGMENT
 from bf16conv.ir.origins import made_by, scalar, source
-
-_SINGLE_OPS = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
 
 
 @dataclass
@@ -35,15 +33,15 @@ class Idioms:
         return list(by_root.values())
 
     def normalises(self, node: Node) -> bool:
-        return "Normalization" in node.op or node in self.statistics
+        return "Norm" in node.op.removeprefix("RandomNormal") or node in self.statistics
 
 
 def find_idioms(flow: Flow) -> Idioms:
     idioms = Idioms()
     for node in flow.model.graph.walk():
         kind = node.kind
-        if node.op in _SINGLE_OPS and flow.model.signature(node):
-            idioms.add(_SINGLE_OPS[node.op], [node])
+        if node.op in IDIOMS_BY_OP and flow.model.signature(node):
+            idioms.add(IDIOMS_BY_OP[node.op], [node])
         if squared(node):
             idioms.add("Square", [node])
         if (kind == "Gather" or kind in SPARSE_SEGMENT) and (table := source(node.inputs[0])) and _is_table(table):

@@ -63,7 +63,7 @@ def _makes_data(vertex: Vertex) -> bool:
     Other floats that are made from integers are usually positions or counts.
     """
     first = source(vertex.inputs[0]) if vertex.inputs else None
-    if vertex.kind == "Gather" or vertex.kind in SPARSE_SEGMENT:
+    if vertex.node.op in {"Gather", "GatherBlockQuantized"} or vertex.kind in SPARSE_SEGMENT:
         is_chosen = not all(value.constant for value in present(vertex.inputs))  # constant indices only slice a weight
         return bool(is_chosen and first and first.constant and len(first.constant.proto.dims) > 1)
     return vertex.kind in NOISE_SOURCES or bool(first and first.type in _SAMPLE_TYPES)

@@ -43,7 +43,9 @@ def _exact_use(vertex: Vertex) -> Exact | None:
 
 
 def _is_quantized(node: Node) -> bool:
-    return node.kind in INTEGER_HEAVY or "uantize" in node.op or node.op.startswith("QLinear")
+    """Whether it computes with integers. An op that only holds its weights as blocks of few bits does not."""
+    op = node.op.replace("BlockQuantized", "")
+    return node.kind in INTEGER_HEAVY or "uantize" in op or op.startswith("QLinear")
 
 
 def _quantized_regions(flow: Flow) -> Iterator[Pin]:
