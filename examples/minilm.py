@@ -1,6 +1,6 @@
 """Convert MiniLM from the Hugging Face hub, and verify it on real sentences.
 
-pip install 'bf16conv[cpu,preprocess]'
+pip install '.[cpu,preprocess]'
 python examples/minilm.py FOLDER
 """
 

@@ -1,21 +1,20 @@
 """The accuracy reports that Python programs get. They are not built directly; see docs/report.md."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
 from bf16conv.blame.culprits import Culprit
 from bf16conv.blame.layers import Layer
 from bf16conv.config import kinds
 from bf16conv.metrics.difference import OutputError
 from bf16conv.report.as_json import as_json, as_text
-from bf16conv.report.data import FolderData, ReportData
+from bf16conv.report.data import Data, FolderData, ReportData, saved_as
 from bf16conv.report.sentences import sentence
 from bf16conv.support.diagnostics import Verdict
 from bf16conv.support.files import StrPath, write_text
-
-Data = TypeVar("Data", ReportData, FolderData)
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,17 +35,17 @@ class _AnyReport(Generic[Data]):
         return as_json(self._data)
 
     def save_json(self, path: StrPath) -> None:
-        self._save(path, as_text(self.to_dict()))
+        self._save(path, "--json", lambda data: as_text(as_json(data)))
 
     def save_html(self, path: StrPath) -> None:
         """One page that works offline."""
         from bf16conv.report.page import render
 
-        self._save(path, render(self._data))
+        self._save(path, "--html", render)
 
-    def _save(self, path: StrPath, text: str) -> None:
+    def _save(self, path: StrPath, flag: str, form: Callable[[Data], str]) -> None:
         kinds.check("path", path, kinds.PATH)
-        write_text(path, text, self._data.files)
+        write_text(path, form(saved_as(self._data, flag, os.fspath(path))), self._data.files)
 
     def __str__(self) -> str:
         from bf16conv.report import terminal

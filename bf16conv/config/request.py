@@ -91,7 +91,8 @@ class Request(Choices):
     data: tuple[Any, ...] = _option(
         kinds.BATCHES,
         "Real inputs: .npz, .npy, Polygraphy .json, a folder of them, or your own loader. For an export, also .txt, "
-        ".csv, .tsv or .jsonl (FILE:COLUMN chooses the text), or a folder of pictures or sound. Of several, all count.",
+        ".csv, .tsv, .jsonl or .json of texts or chats (FILE:COLUMN chooses), or a folder of pictures or sound. "
+        "Of several, all count.",
         "PATH|FILE.py:FUNCTION",
     )
     shapes: Mapping[str, Sequence[int]] = _option(

@@ -35,7 +35,7 @@ _FIRST = (
 _TITLES = {
     "ort-cpu": "ONNX Runtime on a CPU",
     "ort-cuda": "ONNX Runtime on CUDA",
-    "ort-webgpu": "ONNX Runtime on WebGPU, as in a browser",
+    "ort-webgpu": "ONNX Runtime on WebGPU as in a browser",
     "ort-arm64": "ONNX Runtime on ARM64",
     "tensorrt": "TensorRT",
     "openvino": "OpenVINO",
@@ -153,13 +153,18 @@ def _task(report: ReportData, style: Style) -> Iterator[str]:
 def _tuned(report: ReportData, style: Style) -> Iterator[str]:
     if (tuning := report.tuning) and tuning.met:
         nodes = sum(len(moved.nodes) for moved in tuning.moved)
-        yield sentence(tuning.outcome) + f" It moved {counted(nodes, 'node')} back to float32." * bool(nodes)
+        moved = f"It moved {counted(nodes, 'node')} back to float32." * bool(nodes)
+        yield " ".join(filter(None, [sentence(tuning.outcome), moved, wording.tuning_gain(report)]))
 
 
 def _size(report: ReportData, style: Style) -> Iterator[str]:
     if made := report.conversion:
         parts = (_sizes(made), wording.share(made))
-        yield from filter(None, [", with ".join(filter(None, parts)), wording.interface(made), wording.overflow(made)])
+        yield from filter(None, [", with ".join(filter(None, parts)), wording.interface(made)])
+
+
+def _overflow(report: ReportData, style: Style) -> Iterator[str]:
+    return filter(None, [wording.overflow(report.conversion)] if report.conversion else [])
 
 
 def _sizes(made: ConversionSummary | None) -> str | None:
@@ -175,6 +180,7 @@ LINES: dict[str, Callable[[ReportData, Style], Iterable[str]]] = {
     "Task": _task,
     "Tuned": _tuned,
     "Size": _size,
+    "Overflow": _overflow,
 }
 
 
@@ -185,7 +191,8 @@ def list_loads(reports: Sequence[ReportData], style: Style, names: Sequence[str]
     for alike in zip(*(each.runtimes for each in made), strict=True):
         fit = max(alike, key=lambda f: (bool(f.stopped_by), bool(f.timed_out_after), not f.loaded_in))
         heading, remarks = _describe_load(fit, made[0], style)
-        stopped = [name for name, each in zip(names, alike, strict=False) if each.stopped_by]
+        named = zip(names, alike, strict=False)
+        stopped = [name for name, each in named if (each.stopped_by if fit.stopped_by else each.timed_out_after)]
         remarks += [f"because of {', '.join(stopped)}"] * (0 < len(stopped) < len(alike))
         grouped[heading, "; ".join(filter(None, remarks))].append(
             _TITLES.get(fit.name, fit.name) if style.titles else fit.name

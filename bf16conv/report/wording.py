@@ -46,12 +46,22 @@ def measure_of(gate: Gate) -> Measure:
     return Measure(f"drop in {gate.metric}" if gate.score else _MEASURES[gate.metric], gate.is_share)
 
 
+def tuning_gain(report: ReportData) -> str | None:
+    """Both figures are of all the batches."""
+    gate = report.verification.gate
+    before, after = report.tuning.error_before if report.tuning else None, report.comparison.gated_score(gate)
+    if before is None or after is None or before == after:
+        return None
+    measure = measure_of(gate)
+    return f"The {measure.name} was {measure.figure(before)} before tuning, and is {measure.figure(after)} now."
+
+
 def tuning_checks(report: ReportData) -> Iterator[str]:
+    """How the result did on each part of the data."""
     tuning, measure = report.tuning, measure_of(report.verification.gate)
     assert tuning
-    if tuning.trials:
-        yield f"On the batches that the search used, the {measure.name} is {measure.figure(tuning.search_error)}."
     if tuning.held_out_error is not None:
+        yield f"On just the batches that the search used, the {measure.name} is {measure.figure(tuning.search_error)}."
         held = f"On {numbers.counted(tuning.held_out_batches, 'batch')} kept out of the search"
         used = " The search then used that data too, so it is no independent test." * tuning.held_out_used
         yield f"{held}, it is {measure.figure(tuning.held_out_error)}.{used}"
@@ -89,8 +99,8 @@ def ran_on(checked: Verification) -> str:
 
 
 def passing(checked: Verification) -> str | None:
-    """The tolerance that would have passed, rounded so that it still does."""
-    if (value := checked.passing_tolerance) is None or checked.gate.others or _is_ruined(checked, value):
+    """The tightest tolerance that would pass, rounded so that it still does. An exact result needs none."""
+    if not (value := checked.passing_tolerance) or checked.gate.others or _is_ruined(checked, value):
         return None
     metric, higher = checked.gate.metric, checked.gate.from_below
     bound = Context(prec=6 if higher else 2, rounding=ROUND_FLOOR if higher else ROUND_CEILING).plus(
@@ -99,7 +109,8 @@ def passing(checked: Verification) -> str | None:
     flag = "" if metric == "rel_l2" or checked.gate.score else f"--metric {metric} "
     if has_hidden_loss(checked.gate, checked.comparison):
         return None
-    return f"Passes with {flag}--tolerance {limit(float(bound), is_share=checked.gate.is_share)}"
+    tightest = limit(float(bound), is_share=checked.gate.is_share)
+    return f"The tightest limit that it meets is {flag}--tolerance {tightest}"
 
 
 def _is_ruined(checked: Verification, value: float) -> bool:
@@ -200,6 +211,6 @@ def overflow(conversion: ConversionSummary) -> str | None:
         return None
     top, counts = max(peaks, key=peaks.__getitem__), {"scaled down": len(room.scaled), "kept in float32": len(large)}
     done = " and ".join(f"{numbers.counted(count, 'tensor')} {how}" for how, count in counts.items() if count)
-    return (
-        f"Against overflow at {magnitude(room.limit)}: {done}. The tensor {top!r} would reach {magnitude(peaks[top])}"
-    )
+    risk = "It would have overflowed" if peaks[top] > room.limit else "Larger inputs could have overflowed it"
+    reach = f"{top!r} reaches {magnitude(peaks[top])}, and {conversion.dtype} ends at {magnitude(room.limit)}"
+    return f"{risk}: {reach}. Against that: {done}."

@@ -216,6 +216,7 @@ class _Tuner:
             margin=score.margin,
             search_error=score.error,
             curve=(),
+            error_before=self._score(self._first.verification.comparison).error,
             was_cut_short=bool(stopped),
             warnings=tuple(warnings),
         )

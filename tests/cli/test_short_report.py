@@ -120,4 +120,4 @@ def test_an_overflowing_file_is_repaired_by_its_next_step_which_says_what_it_did
     assert (done.exit_code, "at the node 'dense2'" in done.stdout) == (1, True)
     text = cli(*shlex.split(done.stdout.splitlines()[-1])[1:]).stdout
     assert text.startswith("PASSED") and "with 95% of the multiply-adds" in text
-    assert re.search(r"Against overflow at 65,504: .*scaled down.* would reach \d{2,3},\d{3}", text)
+    assert re.search(r"would have overflowed: .* reaches \d{2,3},\d{3}, .* 65,504.*scaled down", text)

@@ -72,7 +72,7 @@ def test_the_gate(error, options, verdict):
 
 def test_the_stated_tolerance_does_pass():
     sides = [[1.0]], [[1.012345]]
-    (stated,) = re.findall(r"Passes with --tolerance (\S+)%", str(compared(*sides, tolerance=0.001)))
+    (stated,) = re.findall(r"it meets is --tolerance (\S+)%", str(compared(*sides, tolerance=0.001)))
     assert stated == "1.3"
     assert compared(*sides, tolerance=float(stated) / 100).passed
 

@@ -13,7 +13,8 @@ import bf16conv
 from bf16conv.backends.emulator.runner import Runner
 from bf16conv.blame.effects import Suspect
 from bf16conv.search.moves import Move
-from bf16conv.search.search import THOROUGH, Deadline, OutOfTime, Score, Search
+from bf16conv.search.search import THOROUGH, Score, Search
+from bf16conv.verify.budget import Deadline, OutOfTime
 
 BATCHES = [{"x": randn(32, 32, seed=seed)} for seed in range(4)]
 NEAR_ONE = np.float32(1 + randn(32, 32, scale=0.002))

@@ -30,7 +30,7 @@ def test_every_metric_must_meet_its_own_tolerance(order, tmp_path):
     tighter = round(found["outputs"][0]["rel_l2"] * 0.8, 6)
     done, found = run(tighter)
     assert (done.exit_code, codes(found)) == (1, ["misses_tolerance", "other_type_passes"])
-    assert "Passes with" not in done.stdout
+    assert "tightest limit" not in done.stdout
     mended = reported(tmp_path, *shlex.split(done.stdout.splitlines()[-1])[1:])[1]
     assert [gate["tolerance"] for gate in mended["gates"]] == [gate["tolerance"] for gate in found["gates"]]
     done, found = run(tighter, "--tune")
@@ -91,8 +91,8 @@ def test_a_model_that_always_names_the_commonest_class_is_at_chance():
 @pytest.mark.parametrize("options", [{}, {"metric": "max_abs", "tolerance": 0}, {"metric": "cosine", "tolerance": 1}])
 def test_no_tolerance_is_offered_for_a_ruined_model(options):
     exact, noise = randn(20, 8), randn(20, 8, seed=1)
-    assert "Passes with" in str(compared([exact], [exact + noise * 0.01], **options))
-    assert "Passes with" not in str(compared([exact], [exact + noise], **options))
+    assert "tightest limit" in str(compared([exact], [exact + noise * 0.01], **options))
+    assert "tightest limit" not in str(compared([exact], [exact + noise], **options))
 
 
 def test_a_16_bit_source_is_said_to_be_the_reference():

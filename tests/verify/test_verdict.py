@@ -16,7 +16,7 @@ F = np.float32
 def assert_found(report, *words):
     assert report.verdict != "pass"
     assert any(all(word in finding for word in words) for finding in report.findings), report.findings
-    assert "Passes with" not in str(report)
+    assert "tightest limit" not in str(report)
 
 
 def masked(mask, body):

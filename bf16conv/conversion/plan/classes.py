@@ -64,9 +64,12 @@ def by_policy(analysis: Analysis, policy: Policy, vertex: Vertex) -> Classed:
         return Classed("fp32", Reason("kept"), by_user=True)
     if node in policy.forced:
         return Classed("bf16", Reason("forced"), by_user=True)
+    placed = policy.users_rule(node)
     if hazard := analysis.hazards.vertices.get(vertex):
-        return Classed("fp32", hazard)
-    if placed := policy.users_rule(node):
+        # That 16 bits would merely gain nothing is a weaker reason than any rule's, such as a measured overflow.
+        is_outranked = placed and placed.rule.class_ == "fp32" and hazard.code == "before_output"
+        return Classed("fp32", Reason("rule", about=(placed.reason,)) if placed and is_outranked else hazard)
+    if placed:
         return Classed(placed.rule.class_, Reason("rule", about=(placed.reason,)), by_user=True)
     if placed := policy.our_rule(node):
         return Classed(placed.rule.class_, Reason("rule", about=(placed.reason,)))

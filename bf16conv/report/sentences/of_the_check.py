@@ -113,7 +113,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "The inputs were a few built-in sentences. They do not prove that the model is accurate on yours: give --data."
     ),
     "tokenizer_unused": (
-        "The ids were random, as the model's tokenizer could not be used. It needs the extra bf16conv[preprocess]; "
+        "The ids were random, as the model's tokenizer could not be used. It needs the extra `preprocess`; "
         "with text as --data, an error names any other cause."
     ),
     "tokens_differ": _TOKENS + "; use --tune --metric kl",
