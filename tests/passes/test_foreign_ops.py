@@ -1,9 +1,13 @@
 """ONNX Runtime's contrib ops and TensorFlow's ops: converted, executed and expanded."""
 
 import json
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from helpers import (
     ANY,
@@ -19,10 +23,9 @@ from helpers import (
     stored_types,
     weight,
 )
-from onnxruntime.capi._pybind_state import get_all_operator_schema
 
 import bf16conv
-from bf16conv.config.rule_files import built_in
+from bf16conv.config.rule_files import built_in, read_rules
 
 TF = "ai.onnx.converters.tensorflow"
 FEED = {"x": randn(2, 4, 32)}
@@ -122,18 +125,13 @@ def test_attention_ops_convert_and_run_on_onnxruntime(body):
     assert_close(model, result, FEED, engines=["onnxruntime"])
 
 
-def test_declared_signatures_agree_with_onnxruntimes_schemas():
-    newest_first = sorted(get_all_operator_schema(), key=lambda schema: -schema.since_version)
-    schemas = {(schema.domain, schema.name): schema for schema in newest_first}  # ours are each op's first
-    declared = [op for op in built_in("ops").ops if op.domain != TF]
-    assert declared
-    for op in declared:
-        schema = schemas[op.domain, op.name]
-        allowed = {c.type_param_str: set(c.allowed_type_strs) for c in schema.type_constraints}
-        for ours, theirs in ((op.inputs, schema.inputs), (op.outputs, schema.outputs)):
-            for parameter, formal in zip(ours, theirs, strict=False):
-                types = {f"tensor({name})" for name in op.types[parameter]}
-                assert types <= allowed.get(formal.typeStr, {formal.typeStr}), (op.name, formal.name)
+def test_the_declared_types_are_those_of_onnxruntimes_schemas(tmp_path):
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, root / "scripts" / "ort_ops.py", tmp_path / "ops.toml"], check=True)
+    installed, ours = read_rules([tmp_path / "ops.toml"]).ops, {op.kind: op for op in built_in("ops").ops}
+    if f"ONNX Runtime {onnxruntime.__version__}." in (root / "rules" / "ops.toml").read_text():
+        assert {op.kind: op for op in installed} == ours
+    assert len([op for op in installed if op.kind in ours]) > 80
 
 
 @pytest.mark.parametrize("counted", [False, True])
