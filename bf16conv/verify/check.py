@@ -116,6 +116,16 @@ class Check:
             text = f"{flag}: {model.label} is no decoder with {needs}. For an encoder-decoder, give its folder"
             yield Unmatched("generate", "", text)
 
+    def as_far_as_computed(self, model: Model) -> "Check":
+        """Lets the check end before an op that has no kernel, unless it needs the model's own outputs."""
+        needs_outputs = self.labels or self.request.recorded or self.request.carry or self.request.outputs
+        if needs_outputs or any(gate.judges_a_task for gate in self.gate.each):
+            return self
+        if not self.emulator.unknown_nodes(model) or find_decoder(model):
+            return self
+        emulator = Emulator(self.emulator.engine, cuts=True)
+        return replace(self, emulator=emulator, engine=emulator if self.engine is self.emulator else self.engine)
+
     def asking(self, **changes: object) -> "Check":
         """Changes options that name no data, metric or engine."""
         return replace(self, request=replace(self.request, **changes))  # type: ignore[arg-type]

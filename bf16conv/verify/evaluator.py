@@ -30,7 +30,7 @@ from bf16conv.steps.forcing import can_force, lengthen
 from bf16conv.steps.lockstep import Lockstep, Wanted, run_alone
 from bf16conv.steps.stepping import ONCE, Decoding, Stepping
 from bf16conv.support import progress
-from bf16conv.support.errors import Error, ExecutionError, refuse
+from bf16conv.support.errors import Error, ExecutionError, NoKernelError, refuse
 from bf16conv.verify.budget import Budget, Deadline
 from bf16conv.verify.check import Check
 from bf16conv.verify.comparison import Comparison, Measures, compare
@@ -54,7 +54,9 @@ class Evaluator:
         """In an encoder-decoder, `read` makes the batches from the models before, and `route` generates through all."""
         refuse(check.unmatched(original, is_routed=route is not None))
         check.sizing.check(original)
-        self.original, self.check, self.gate, self.outputs = original, check, check.gate, check.compared(original)
+        check = check if route else check.as_far_as_computed(original)
+        self.original, self.check, self.gate = original, check, check.gate
+        self.outputs = check.compared(check.emulator.runnable(original))
         self._read, self._route = read, route
         self._for_trials = cache(methodcaller("for_trials"))
         self._runs_original: dict[str, bool] = {}
@@ -83,6 +85,13 @@ class Evaluator:
     def batches(self) -> Iterable[Batch]:
         """They stream if nothing needs them twice."""
         return self.stored if self.check.rereads else self._read_batches()
+
+    def runnable(self, model: Model) -> Model:
+        """Gives as much of a converted model as can be computed of the original."""
+        part = self.check.emulator.runnable(model)
+        if part is not model and not {*self.outputs} <= {value.name for value in part.graph.outputs}:
+            raise NoKernelError(f"no kernel computes {self.check.emulator.unknown_nodes(model)[0].kind}")
+        return part
 
     def engines_for(self, model: Model) -> list[Backend]:
         """Lists what a model must hold on. An engine that lacks the file's arithmetic cannot pass it alone."""
@@ -165,7 +174,7 @@ class Evaluator:
         found = []
         for engine in [on] if on else self.engines_for(model):
             self.budget.spend(batches=len(self.stored if batches is None else batches) if self.check.rereads else 1)
-            with self._for_trials(engine).open(model) as session:
+            with self._for_trials(engine).open(self.runnable(model)) as session:
                 found.append(self.compare(session, batches, brief=brief))
         return (
             max(found, key=lambda each: (self.judge(each, brief=brief).excess, each.error)) if found[1:] else found[0]

@@ -13,7 +13,7 @@ from bf16conv.config.request import DEFAULT_STEPS
 from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, load_target
 from bf16conv.data.batches import required_inputs
 from bf16conv.data.recording import Recording
-from bf16conv.ir.graph import Model
+from bf16conv.ir.graph import Model, present
 from bf16conv.ir.state import state_pairs
 from bf16conv.steps.stepping import ONCE, Decoding
 from bf16conv.support.diagnostics import Diagnostic, FrozenDict, Verdict, failure, note, verdict_of, warning
@@ -86,7 +86,7 @@ def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: 
     named, target, dtype = converted.made_with("target"), converted.target, narrow_type(converted)
     if engine.how == "emulated":
         converted = replace(converted, target=target or load_target(ANY_RUNTIME))
-    with engine.open(converted) as session:
+    with engine.open(evaluator.runnable(converted)) as session:
         emulation = session.emulation()
         tracer = diagnosis.make_tracer(evaluator, emulation) if layers and emulation else None
         try:
@@ -110,7 +110,7 @@ def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: 
         said = _with_cause(said, diagnosis.check_runtime(evaluator, engine, found, severity))
     elif severity and found.first_non_finite and diagnosis.has_float16(converted):
         said.append(Diagnostic("float16_overflow", severity, found.first_non_finite))
-    said += engine.accuracy_caveats(dtype)
+    said += [*_left_uncomputed(evaluator, converted, session.model), *engine.accuracy_caveats(dtype)]
     if emulation and found.outputs and severity != "fail":
         said += diagnosis.check_other_arithmetic(evaluator, found, converted)
     if emulation and named and not target:
@@ -161,6 +161,19 @@ def check_interfaces(original: Model, converted: Model, check: Check) -> None:
     refuse_unless_same("inputs", before, after)
     refuse_unless_same("outputs", check.compared(original), check.compared(converted), "; choose some with --outputs")
     refuse(check.carry.unmatched(converted))
+
+
+def _left_uncomputed(evaluator: Evaluator, whole: Model, part: Model) -> Iterator[Diagnostic]:
+    """A tolerance holds for the part that ran. It is not met if a node beyond that is in 16 bits, or it names one."""
+    if part.graph is whole.graph:
+        return
+    ran, first = set(part.graph.walk()), evaluator.check.emulator.unknown_nodes(whole)[0]
+    left = [node for node in whole.graph.walk() if node not in ran and not node.inserted]
+    narrow = sum(any(value.format for value in present((*node.inputs, *node.outputs))) for node in left)
+    lost = tuple(value.name for value in whole.graph.outputs if value.name not in evaluator.outputs)
+    is_named = any(name in gate.limits for gate in evaluator.gate.each for name in lost)
+    say = failure if is_named or (narrow and evaluator.gate.is_set) else warning
+    yield say("checked_in_part", first.id, op=first.kind, count=len(left), narrow=narrow, names=lost)
 
 
 def _with_cause(said: list[Diagnostic], cause: Diagnostic | None) -> list[Diagnostic]:

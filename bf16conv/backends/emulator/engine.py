@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -40,6 +41,7 @@ class Engine:
             raise Error("the onnxruntime engine is not installed; install bf16conv's extra `cpu` or `gpu`")
         self._user_kernels = dict(user_kernels or {})
         self._kernels: dict[object, Kernel] = {}
+        self._lacking: dict[str, bool] = {}
 
     def uses_runtime(self, node: Node) -> bool:
         """Whether ONNX Runtime is asked first."""
@@ -66,6 +68,21 @@ class Engine:
         if key not in self._kernels:
             self._kernels[key] = self._lazy(single, as_graph)
         return self._kernels[key]
+
+    def lacks_kernel(self, node: Node) -> bool:
+        """Whether it is certain, before any run, that nothing computes a node that ONNX does not define."""
+        is_defined = node.kind in KERNELS or node.kind in EXPANSIONS or self._user_kernel(node)
+        if is_defined or standard_signature(node.domain, node.op, node.version):
+            return False
+        if node.bodies or not all(value.type for value in present(node.inputs)):
+            return node.domain != "com.microsoft"
+        if node.kind not in self._lacking:
+            single, self._lacking[node.kind] = alone(node), True
+            if self.uses_runtime(node):
+                with suppress(NoKernelError):
+                    _evaluated(single, [None] * len(operands(single)), node.version, Fragment)
+                    self._lacking[node.kind] = False
+        return self._lacking[node.kind]
 
     def _user_kernel(self, node: Node) -> Callable[..., Any] | None:
         return self._user_kernels.get(node.kind)

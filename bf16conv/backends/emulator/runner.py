@@ -20,6 +20,7 @@ from bf16conv.ir.inference import infer_types
 from bf16conv.ir.ops import HEAVY, RANDOM, RUNNING_BODIES
 from bf16conv.ir.work import Dims, multiply_adds
 from bf16conv.passes.builder import Builder
+from bf16conv.passes.cut import cut_before
 from bf16conv.passes.expand import EXPANSIONS
 from bf16conv.passes.fused import EXPANSION_OPSET
 from bf16conv.support import progress
@@ -265,15 +266,21 @@ def _drop(values: list[Value], state: State) -> None:
 class Emulator(Backend):
     title, how = "The emulator", "emulated"
 
-    def __init__(self, engine: Engine, shared: dict[object, Any] | None = None) -> None:
-        """All the models that it opens share the engine's kernels."""
-        self.name, self.engine, self._shared = engine.name, engine, shared
+    def __init__(self, engine: Engine, shared: dict[object, Any] | None = None, *, cuts: bool = False) -> None:
+        """All the models that it opens share the engine's kernels. If it `cuts`, it runs them as far as those go."""
+        self.name, self.engine, self._shared, self._cuts = engine.name, engine, shared, cuts
 
     def open(self, model: Model) -> Runner:
-        return Runner(model, self.engine, self._shared)
+        return Runner(self.runnable(model), self.engine, self._shared)
+
+    def unknown_nodes(self, model: Model) -> list[Node]:
+        return list(filter(self.engine.lacks_kernel, model.graph.nodes))
+
+    def runnable(self, model: Model) -> Model:
+        return cut_before(model, unknown) if self._cuts and (unknown := self.unknown_nodes(model)) else model
 
     def machine(self) -> Machine:
         return Machine(how="emulated")
 
     def for_trials(self) -> "Emulator":
-        return Emulator(self.engine, {})
+        return Emulator(self.engine, {}, cuts=self._cuts)

@@ -71,6 +71,10 @@ def _state_not_stepped(carry: Mapping[str, str], steps: int, **_: Any) -> str:
 SENTENCES: dict[str, str | Callable[..., str]] = {
     "unverified": "the result is unverified: {why}",
     "crash": "the converted model fails where the original runs: {error}",
+    "checked_in_part": (
+        "no kernel here computes the {op} {node!r}, so the check ends at its inputs. That leaves out {nodes}, "
+        "{narrow} of them in 16 bits, and the outputs {names}. To check all, give a kernel with kernels= in Python"
+    ),
     "out_of_time": lambda count, **_: (
         f"--max-seconds ended the check after {counted(count, 'batch')}, so it proves nothing"
     ),
