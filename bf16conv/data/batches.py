@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from bf16conv.data.prompts import as_prompt, completed, has_cache
+from bf16conv.data.prompts import as_prompt, completed, configured_sizes, has_cache
 from bf16conv.data.replay import size_of
 from bf16conv.data.sources import OURS, UNNAMED, Data, as_array, own_copy, prefixed, read_batches
 from bf16conv.ir.graph import Model, Value
@@ -56,6 +56,7 @@ def fitted_batches(
     model: Model, labelled: Iterable[tuple[str, Mapping[str, Any]]], dims: Mapping[str, int] | None = None
 ) -> Iterator[Batch]:
     empty, decoder = True, find_decoder(model)
+    dims = (configured_sizes(model, decoder) if decoder else {}) | dict(dims or {})
     for label, stored in labelled:
         empty = False
         if not decoder:

@@ -63,6 +63,13 @@ class Export:
             raise Error(f"{self.folder / name}: cannot be read: {brief(error)}") from error
         return content if isinstance(content, dict) else {}
 
+    def genai(self, *keys: str) -> Any:
+        """Gives a setting of the model in onnxruntime-genai's configuration, or None."""
+        found: Any = self.settings("genai_config.json")
+        for key in ("model", *keys):
+            found = found.get(key) if isinstance(found, dict) else None
+        return found
+
     def tokenizer(self) -> Any:
         tokenizer = self._loaded("AutoTokenizer", "tokenizer")
         # Without its vocabulary's file it still loads, and then reads every word as unknown.

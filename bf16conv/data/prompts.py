@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from bf16conv.data.export import Export
 from bf16conv.data.sources import OURS, as_array, prefixed
-from bf16conv.ir.graph import Value, present
+from bf16conv.ir.graph import Model, Value, present
 from bf16conv.ir.shapes import axis_names, declared_shape
 from bf16conv.ir.state import Decoder, Slot
 from bf16conv.ir.types import numpy_type
@@ -35,6 +36,13 @@ def has_cache(decoder: Decoder, feed: Mapping[str, Any]) -> bool:
     return any(slot.past.name in feed for slot in decoder.slots if slot.grows)
 
 
+def configured_sizes(model: Model, decoder: Decoder) -> dict[str, int]:
+    """onnxruntime-genai's builder leaves the size of a head open in the graph, and gives it in its configuration."""
+    size, growing = Export.of(model).genai("decoder", "head_size"), (slot for slot in decoder.slots if slot.grows)
+    last = {names[-1] for slot in growing if (names := axis_names(slot.past.info))[slot.axis or 0] != names[-1]}
+    return dict.fromkeys(last, size) if isinstance(size, int) and size > 0 else {}
+
+
 def completed(decoder: Decoder, given: Mapping[str, Any], dims: Mapping[str, int] | None = None) -> dict[str, Any]:
     """Adds the inputs that are missing. `dims` sizes the axes of the cache that the model leaves open."""
     feed = dict(given)
@@ -53,11 +61,14 @@ def completed(decoder: Decoder, given: Mapping[str, Any], dims: Mapping[str, int
 
     derive(decoder.mask, np.ones((rows, past + length)))
     seen = np.cumsum(feed[decoder.mask.name] != 0, 1) if decoder.mask else np.arange(1, past + length + 1)[None]
-    derive(decoder.positions, np.broadcast_to(np.maximum(seen[:, -length:] - 1, 0), (rows, length)))
+    if decoder.positions:  # a text has the same positions in each direction
+        directions = [size or 3 for size in (declared_shape(decoder.positions.info) or ())[:-2]]
+        derive(decoder.positions, np.broadcast_to(np.maximum(seen[:, -length:] - 1, 0), (*directions, rows, length)))
     derive(decoder.cache_positions, np.arange(past, past + length))
     derive(decoder.token_types, np.zeros((rows, length)))
-    if decoder.branch:
-        derive(decoder.branch, np.full([1] * len(declared_shape(decoder.branch.info) or ()), past > 0))
+    for value, setting in ((decoder.branch, past > 0), (decoder.kept_logits, length)):
+        if value:
+            derive(value, np.full([1] * len(declared_shape(value.info) or ()), setting))
     if decoder.encoder_mask:
         derive(decoder.encoder_mask, np.ones((rows, _encoder_length(decoder, feed))))
     return feed

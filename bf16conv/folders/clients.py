@@ -1,5 +1,6 @@
 """Reads the configuration files of a model's clients, and says what they need changed for its conversion."""
 
+import glob
 import json
 import os
 import re
@@ -11,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from bf16conv.config.rules import Globs
-from bf16conv.folders.layout import chunk_name, locations
+from bf16conv.folders.layout import chunk_name, locations, name_beside
 from bf16conv.ir.graph import FLOAT, Model
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import Draft
+from bf16conv.numerics.formats import FLOAT16
 from bf16conv.support.diagnostics import Diagnostic, note
 
 Table = dict[str, Any]
@@ -25,8 +27,12 @@ def client_notes(original: Model, draft: Draft) -> Iterator[Diagnostic]:
     """The files are read beside the original, and named as they lie beside the result."""
     assert original.path
     path, result = Path(os.path.abspath(original.path)), cache(partial(load, draft.path, in_place=True))
-    if path.parent.name == "onnx" and (config := _table(path.parent.parent / "config.json")) is not None:
+    if (config := _js_config(path)) is not None:
         yield from _transformers_js(config, path, result(), draft.final)
+        if draft.final.name == name_beside(path, FLOAT16).name and (globs := float16_cache(original)):
+            cache_types = {v.format for v in result().graph.inputs if Globs(globs).match([v.name])}
+            code = "cache_as_configured" if cache_types <= {FLOAT16} else "cache_not_as_configured"
+            yield note(code, file=_above(draft.final, 1, "config.json"), model=draft.final.name)
     if config := _table(path.with_name("genai_config.json")):
         yield from _genai(config, result(), draft.final)
     levels = 2 if path.parent.suffix == ".onnx" else 1  # for Triton, a model with data files is a folder
@@ -34,13 +40,29 @@ def client_notes(original: Model, draft: Draft) -> Iterator[Diagnostic]:
         yield from _triton(text, _above(draft.final, levels, "config.pbtxt"), result())
 
 
+def float16_cache(original: Model) -> list[str]:
+    """Lists globs for the cache, if transformers.js is told that it is float16 in the file beside this one."""
+    path = Path(os.path.abspath(original.label))
+    said = (_js_config(path) or {}).get("kv_cache_dtype")
+    if isinstance(said, dict):
+        said = said.get(name_beside(path, FLOAT16).stem.rpartition("_")[2])
+    interface = (*original.graph.inputs, *original.graph.outputs) if said == "float16" else ()
+    return [glob.escape(v.name) for v in interface if v.is_real and v.name.startswith(("past_", "present"))]
+
+
+def _js_config(model: Path) -> Table | None:
+    config = _table(model.parent.parent / "config.json") if model.parent.name == "onnx" else None
+    return None if config is None else _within(config, "transformers.js_config")
+
+
 def _transformers_js(config: Table, original: Path, result: Model, final: Path) -> Iterator[Diagnostic]:
     """It fetches as many data files as config.json says, by the model's file name or else by its name without type."""
     if final.name != original.name and result.made_with("dtype") != "float16":
         return  # it has no name for bfloat16
-    own = _within(config, "transformers.js_config")
-    entry = own.get("use_external_data_format") or 0
-    said = entry.get(final.name, entry.get(original.stem, 0)) if isinstance(entry, dict) else entry
+    entry = config.get("use_external_data_format") or 0
+    said = (
+        entry.get(final.name, entry.get(re.sub(r"_q\d$", "", original.stem), 0)) if isinstance(entry, dict) else entry
+    )
     files = set(locations(result))
     needed = next(number for number in range(len(files) + 1) if chunk_name(final, number) not in files)
     if said != needed and len(files) == needed:

@@ -11,9 +11,18 @@ from typing import Any
 from bf16conv.config.options import default_output, resolve_options
 from bf16conv.config.request import Request
 from bf16conv.folders import earlier
-from bf16conv.folders.clients import client_notes
+from bf16conv.folders.clients import client_notes, float16_cache
 from bf16conv.folders.each_model import Members, gather, listing, load_all
-from bf16conv.folders.layout import Contents, contents, is_float32, kept_names, locations, names_beside, variants
+from bf16conv.folders.layout import (
+    Contents,
+    contents,
+    is_float32,
+    kept_names,
+    locations,
+    name_beside,
+    names_beside,
+    variants,
+)
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import Draft
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
@@ -91,10 +100,16 @@ def _add_beside(folder: Path, held: Contents, request: Request, publication: Pub
     """Gives each result the name that a Hub repository's clients look for."""
     options, check = resolve_options(request), Check.of(request)
     every = load_all(folder, held.models, options)
-    if not (models := {name: model for name, model in every.items() if is_float32(model)}):
+    theirs = {name for name, model in every.items() if not model.made_with("version")}
+    models = {  # a repository that has its own model_q4f16.onnx keeps it
+        name: model
+        for name, model in every.items()
+        if is_float32(model, or_packed=name_beside(name, options.format) not in theirs)
+    }
+    if not models:
         raise Error(f"--beside needs a float32 model, and {folder / held.models[0]} is quantized or in 16 bits already")
-    (members := Members(models, options, check)).choose_type()
-    results = {name: name.with_name(f"{name.stem}_{members.format.suffix}.onnx") for name in models}
+    (members := Members(models, options, check, float16_cache)).choose_type()
+    results = {name: name_beside(name, members.format) for name in models}
     passed_over = [name for name in every if name not in models and name not in results.values()]
     inputs = files_read((every[name] for name in (*models, *passed_over)), options, check)
     data = {name: names_beside(model, results[name]) for name, model in models.items()}

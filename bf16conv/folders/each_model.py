@@ -15,7 +15,7 @@ from bf16conv.folders.layout import contents, variants
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import Draft
-from bf16conv.numerics.formats import Format
+from bf16conv.numerics.formats import FLOAT16, Format
 from bf16conv.pipeline.advice import advise
 from bf16conv.pipeline.attempts import choose_type, first_plan, try_in_memory
 from bf16conv.pipeline.convert import deliver
@@ -34,8 +34,15 @@ from bf16conv.verify.gate import Gate
 class Members:
     """The models of one folder. What an option names need only be in one of them."""
 
-    def __init__(self, models: Mapping[Path, Model], options: Options, check: Check) -> None:
-        self.models, self.options, self._check = models, options, check
+    def __init__(
+        self,
+        models: Mapping[Path, Model],
+        options: Options,
+        check: Check,
+        in_float16: Callable[[Model], Iterable[str]] | None = None,
+    ) -> None:
+        """`in_float16` gives globs for the inputs and outputs that a float16 result's client expects in that type."""
+        self.models, self.options, self._check, self._in_float16 = models, options, check, in_float16
         self._chosen: dict[Path, Attempt] = {}
         groups = self._groups()
         self._lacks = {name: list(self._unmatched(model, groups[name.parent])) for name, model in models.items()}
@@ -78,6 +85,8 @@ class Members:
         for name in running_order(self.models):
             model, lacks = self.models[name], self._lacks[name]
             own = options.choosing(**_without(options.choices, lacks, CHOICES))
+            if self._in_float16 and own.format is FLOAT16:
+                own = own.choosing(narrow_io=(*own.choices.narrow_io, *self._in_float16(model)))
             yield name, groups[name.parent].evaluator_for(model, _check_without(self._check, lacks)), own
             groups[name.parent].add_converted(model, partial(converted, name))
 

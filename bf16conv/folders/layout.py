@@ -10,6 +10,7 @@ from pathlib import Path
 from bf16conv.config.rules import Globs
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import DataNames
+from bf16conv.numerics.formats import FLOAT16, Format
 from bf16conv.support.errors import Error
 
 # What transformers and diffusers call the checkpoint of a whole model, its shards and their index.
@@ -30,6 +31,7 @@ _CHECKPOINTS = Globs(
 )
 _CHECKPOINT_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".h5", ".msgpack"}
 _QUANTIZED_OP = re.compile("[Qq]uantize|Integer|NBits|Bnb4|FpQ4|^Q[A-Z]")
+_FEW_BITS = re.compile(r"_q[124]$")  # how the Hub's names end for such weights, with all else in float32
 
 
 @dataclass(frozen=True)
@@ -72,11 +74,18 @@ def contents(folder: Path, *, but: Path | None = None) -> Contents:
     return found
 
 
-def is_float32(model: Model) -> bool:
-    """It is neither quantized nor in 16 bits, nor a result of ours."""
+def is_float32(model: Model, *, or_packed: bool = False) -> bool:
+    """It is neither quantized nor in 16 bits, nor a result of ours. `or_packed` lets such as model_q4.onnx pass."""
     if model.made_with("version") or any(value.weight and value.format for value in model.values()):
         return False
-    return not any(_QUANTIZED_OP.search(node.op) for node in model.graph.walk())
+    is_packed = or_packed and bool(_FEW_BITS.search(Path(model.label).stem))
+    return is_packed or not any(_QUANTIZED_OP.search(node.op) for node in model.graph.walk())
+
+
+def name_beside(name: Path, format: Format) -> Path:
+    """As on the Hub: model_fp16.onnx for model.onnx, and model_q4f16.onnx for model_q4.onnx."""
+    ending = ("f16" if format is FLOAT16 else format.suffix) if _FEW_BITS.search(name.stem) else f"_{format.suffix}"
+    return name.with_name(f"{name.stem}{ending}.onnx")
 
 
 def variants(models: Mapping[Path, Model]) -> list[Path]:

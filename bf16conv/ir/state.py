@@ -72,6 +72,7 @@ class Decoder:
     mask: Value | None
     positions: Value | None
     cache_positions: Value | None
+    kept_logits: Value | None  # for how many of the last tokens it gives logits
     token_types: Value | None
     branch: Value | None  # with which a merged decoder is told that its cache is filled
     encoder_states: Value | None
@@ -88,7 +89,7 @@ class Decoder:
         """The inputs that follow from a prompt. A cross-attention cache does only if the model fills it."""
         empty = (slot.past for slot in self.slots if not slot.is_cross or (slot.present and self.encoder_states))
         others = (self.mask, self.positions, self.cache_positions, self.token_types, self.branch, self.encoder_mask)
-        return {value.name for value in (*empty, *present(others))}
+        return {value.name for value in (*empty, *present((*others, self.kept_logits)))}
 
 
 def find_decoder(model: Model) -> Decoder | None:
@@ -112,7 +113,8 @@ def find_decoder(model: Model) -> Decoder | None:
         "encoder_states": take("encoder|memory", "float", 3),
         "mask": take("mask", "", 2),
         "cache_positions": take("cache_pos", "int", 1),
-        "positions": take("pos", "int", 2),
+        "positions": take("pos", "int", 2, 3),  # a model that also sees pictures has some for each direction
+        "kept_logits": take("logits_?to_?keep", "int", 0, 1),
         "token_types": take("type|segment", "int", 2),
         "branch": take("cache", "bool", 0, 1),
     }

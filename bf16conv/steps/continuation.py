@@ -41,7 +41,7 @@ def token_rules(export: Export) -> TokenRules:
         return TokenRules(
             start=starts[0],
             opening=opening,
-            ends=_ids(given.get("eos_token_id")),
+            ends=_ids(export.genai("eos_token_id")) or _ids(given.get("eos_token_id")),
             banned=_ids(given.get("suppress_tokens")) + _ids([word[0] for word in bad_words]),
             banned_first=_ids(given.get("begin_suppress_tokens")),
             longest=max(int(longest), 1) if longest else None,

@@ -33,8 +33,8 @@ def lengthen(
     The batch stays as it is unless the original, in one run, chooses the tokens that it chose step by step.
     """
     decoder, feed, longer = decoding.decoder, batch.feed, batch
-    joined = {value.name: 1 for value in present((decoder.tokens, decoder.positions, decoder.token_types))}
-    joined |= {value.name: 0 for value in present([decoder.cache_positions])}
+    joined = {value.name: 1 for value in present((decoder.tokens, decoder.token_types))}
+    joined |= {value.name: -1 for value in present((decoder.positions, decoder.cache_positions))}
     masks = [value.name for value in present([decoder.mask])]
     fed, chosen = list[Feed](), list[Array]()
     with suppress(ExecutionError):  # the comparison meets it again, and says who is to blame
@@ -46,6 +46,7 @@ def lengthen(
         if (count := len(chosen) - STEPS) > 0:
             feed = batch.feed | {name: fed[count][name] for name in masks}
             feed |= {name: np.concatenate([each[name] for each in fed[: count + 1]], at) for name, at in joined.items()}
+            feed |= {v.name: np.asarray(feed[v.name] + count) for v in present([decoder.kept_logits])}
             tried = replace(batch, feed=feed, extras=batch.extras | {FORCED: count, SHORTER: batch})
             outputs = yield from expected(tried, 0, feed)
             if decoding.scores_every_token(feed, outputs):

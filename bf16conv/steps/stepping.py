@@ -106,8 +106,8 @@ class Decoding:
             mask = feed[decoder.mask.name]
             following[decoder.mask.name] = np.concatenate([mask, np.ones_like(mask[:, :1])], 1)
         if decoder.positions:
-            following[decoder.positions.name] = feed[decoder.positions.name].max(1, keepdims=True) + 1
-        for value in filter(None, (decoder.cache_positions, decoder.token_types, decoder.branch)):
+            following[decoder.positions.name] = feed[decoder.positions.name].max(-1, keepdims=True) + 1
+        for value in filter(None, (decoder.cache_positions, decoder.token_types, decoder.branch, decoder.kept_logits)):
             del following[value.name]
         return completed(decoder, following)
 

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from bf16conv.backends.interface import Emulation
-from bf16conv.data.batches import Batch
+from bf16conv.data.batches import Batch, required_inputs
 from bf16conv.ir.graph import Model
 from bf16conv.ir.ops import COMPARISONS
 from bf16conv.ir.origins import deciders, scalar
 from bf16conv.support.errors import ExecutionError, NoKernelError
+from bf16conv.synthetic.categories import categorized
 from bf16conv.synthetic.sizes import Sizing
 from bf16conv.synthetic.standardized import standardized
 from bf16conv.synthetic.values import candidates
@@ -34,7 +35,7 @@ def synthetic_batches(original: Emulation, sizing: Sizing) -> list[Batch]:
             except NoKernelError:
                 raise
             except ExecutionError as error:  # other sizes may suit this setting
-                failure = failure or error
+                failure = failure or f"{_suspects(original.model, variants[number], error)}{error}"
                 continue
             ran.add(number)
             if not found or len(original.entered) != before:
@@ -48,8 +49,21 @@ def synthetic_batches(original: Emulation, sizing: Sizing) -> list[Batch]:
 
 def _typical(original: Emulation, batch: Batch) -> Batch:
     with suppress(ExecutionError):  # the run that follows says what is wrong with these sizes
+        batch = categorized(original, batch)
         return standardized(original, batch)
     return batch
+
+
+def _suspects(model: Model, batch: Batch, error: ExecutionError) -> str:
+    """Names the inputs that reach the node which the error names, the nearest first."""
+    reached = [v for node in model.graph.walk() if f"node {node.id!r} " in str(error) for v in node.reads()]
+    seen, inputs = set(reached), set(required_inputs(model))
+    for value in reached:
+        reached += (fresh := [v for v in (value.producer.reads() if value.producer else ()) if v not in seen])
+        seen.update(fresh)
+    names = dict.fromkeys(value.name for value in reached if value in inputs and value.name in batch.feed)
+    tried = ", ".join(f"{name!r} of shape {list(np.shape(batch.feed[name]))}" for name in list(names)[:4])
+    return f"What was made up for {tried} was refused: " if tried else ""
 
 
 def _variants(model: Model, batch: Batch) -> Iterator[Batch]:

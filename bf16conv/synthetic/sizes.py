@@ -66,14 +66,21 @@ class Sizing:
         }
 
 
-def sizes_to_try(model: Model, sizing: Sizing) -> Iterator[Sizes]:
+def sizes_to_try(model: Model, sizing: Sizing, guesses: Sequence[tuple[int, int]] = _GUESSES) -> Iterator[Sizes]:
     """Candidates, since only a run tells which sizes a model accepts.
 
     Working out the sizes that the graph demands is slow, so that is done only after a guess has failed.
     """
     inputs, given, named = required_inputs(model), sizing.by_input(model), sizing.by_axis(model)
+    readers = ((value, node) for node in model.graph.walk() for value in node.inputs[:1] if node.kind == "Expand")
+    # Such an input, as a recurrent state that starts empty, may always have axes of 1.
+    expanded: dict[str, list[int | _Axis]] = {
+        value.name: [size or 1 for size in declared_shape(value.info) or ()]
+        for value, _ in readers
+        if value and value in inputs and value.name not in given
+    }
     tried = []
-    for batch_leads, (first, other) in itertools.product((True, False), _GUESSES):
+    for batch_leads, (first, other) in itertools.product((True, False), guesses):
         layouts: dict[str, list[int | _Axis]] = {}
         free: dict[_Axis, int] = {}
         for value in inputs:
@@ -88,7 +95,8 @@ def sizes_to_try(model: Model, sizing: Sizing) -> Iterator[Sizes]:
                 if fixed is None:
                     is_batch = "batch" in names[axis].lower() or (axis == batch_axis and len(names) > 1)
                     free.setdefault(key, first if is_batch else other)
-        for asks_the_graph in (False, True):
+        for asks_the_graph, fixed_sizes in ((False, {}), (True, {}), *[(True, expanded)] * bool(expanded)):
+            layouts |= fixed_sizes
             sizes = _sizes(layouts, _as_demanded(model, layouts, free) if asks_the_graph and free else free)
             if sizes not in tried:
                 tried.append(sizes)

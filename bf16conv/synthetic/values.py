@@ -1,15 +1,16 @@
 """Seeded inputs that are valid for a model, for when the user has no data."""
 
+import glob
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bf16conv.data.batches import Batch, described, required_inputs
-from bf16conv.data.prompts import QUEUED, as_prompt, completed
+from bf16conv.data.prompts import QUEUED, as_prompt, completed, configured_sizes
 from bf16conv.ir.graph import Model, Node, Value, present
 from bf16conv.ir.ops import CASTS, LOOKUPS, MICROSOFT, MOVERS, RECURRENT, SPARSE_SEGMENT
 from bf16conv.ir.origins import source
@@ -18,9 +19,12 @@ from bf16conv.ir.state import Decoder, find_decoder
 from bf16conv.ir.types import numpy_type
 from bf16conv.numerics.formats import Array, is_real
 from bf16conv.support.errors import ExecutionError
+from bf16conv.synthetic.categories import listed_in
+from bf16conv.synthetic.extents import Extent, extent_of, extent_values
 from bf16conv.synthetic.sizes import MAX_ELEMENTS, Sizes, Sizing, sizes_to_try
 
 _PROMPT_TOKENS = 16
+_SIDE, _GRID = 64, 8  # for an input that holds sizes: of a picture, and of a grid of patches
 _END_IDS, _END_FEEDS = 64, 16  # ids at each end of a table, and the most feeds to spread them over
 
 
@@ -28,17 +32,34 @@ def candidates(model: Model, sizing: Sizing) -> Iterator[Batch]:
     """Batches to try in turn. A random cache is unlike any real one, so for a decoder that is the last resort."""
     readers = readers_in(model)
 
-    def random_feed(sizes: Sizes) -> dict[str, Any]:
-        rng, inputs = np.random.default_rng(0), (value for value in required_inputs(model) if value.name in sizes)
-        return {value.name: _values(value, sizes[value.name], _uses(value, readers), rng) for value in inputs}
+    inputs = required_inputs(model)
+    found = {value: extent_of(value, readers) for value in inputs if not _has_meaning(value, _uses(value, readers))}
+    extents = {value: extent for value, extent in found.items() if extent}
+
+    def random_feed(sizes: Sizes, side: int = 0, ratio: float = 1) -> dict[str, Any]:
+        rng, feed = np.random.default_rng(0), {}
+        for value in (value for value in inputs if value.name in sizes):
+            shape, uses = sizes[value.name], _uses(value, readers)
+            feed[value.name] = _values(model, value, shape, uses, rng)
+            if value in extents and (side or value.is_real):
+                feed[value.name][...] = extent_values(extents[value], shape, side or _GRID, ratio)
+        return feed
 
     if decoder := find_decoder(model):
         for sizes in _within_limit(sizes_to_try(model, sizing)):
             prompt = as_prompt(decoder, random_feed(_prompt_sizes(model, decoder, sizing, sizes)))
             extras = {QUEUED: prompt.pop(QUEUED)} if QUEUED in prompt else {}
             cache = (zip(axis_names(slot.past.info), sizes[slot.past.name], strict=True) for slot in decoder.slots)
-            feed = completed(decoder, prompt, {name: size for axes in cache for name, size in axes})
+            guessed = {name: size for axes in cache for name, size in axes}
+            feed = completed(decoder, prompt, guessed | configured_sizes(model, decoder) | sizing.by_axis(model))
             yield Batch("synthetic", feed, extras, is_prompt=True)
+    for sizes in _within_limit(sizes_to_try(model, sizing)) if extents else ():
+        yield Batch("synthetic", random_feed(sizes, _SIDE, 0.5), {})
+    if grids := [value for value in extents if extents[value] is Extent.SIZE]:  # one grid, and a row for each patch
+        one = {glob.escape(v.name): [size or 1 for size in declared_shape(v.info) or ()] for v in grids}
+        for sizes in sizes_to_try(model, replace(sizing, shapes=one | dict(sizing.shapes)), [(_GRID**2, _GRID**2)]):
+            if sum(map(math.prod, sizes.values())) <= MAX_ELEMENTS:
+                yield Batch("synthetic", random_feed(sizes, _GRID), {})
     for sizes in _within_limit(sizes_to_try(model, sizing)):
         yield Batch("synthetic", random_feed(sizes), {})
 
@@ -121,15 +142,26 @@ def _uses(value: Value, readers: Mapping[Value, list[Node]]) -> list[_Use]:
     return uses
 
 
-def _values(value: Value, shape: tuple[int, ...], uses: list[_Use], rng: np.random.Generator) -> Any:
+def _has_meaning(value: Value, uses: list[_Use]) -> bool:
+    """Whether the input is a mask, an index, a sequence's length or a setting, which only some values suit."""
+    is_choosy = (_table_rows(use) or use.node.kind in {*RECURRENT, *SPARSE_SEGMENT} for use in uses)
+    is_setting = not any(declared_shape(value.info) or ()) or declared_shape(value.info) == (1,)
+    return "mask" in value.name.lower() or any(is_choosy) or (is_setting and any(u.node.kind == "Equal" for u in uses))
+
+
+def _values(model: Model, value: Value, shape: tuple[int, ...], uses: list[_Use], rng: np.random.Generator) -> Any:
     type_name = (value.type or "").removeprefix("optional(").removeprefix("seq(")
     dtype = numpy_type(type_name.partition(")")[0] + ")")
-    if dtype is None or dtype.kind == "O":
+    is_text = dtype is not None and dtype.kind == "O"
+    listed = [text for node in model.graph.walk() for text in listed_in(node)] if is_text else []
+    if dtype is None or (is_text and not listed):
         raise ExecutionError(f"no synthetic values can be made for the input {value.name!r}, {described(value)}")
     if "seq(" in (value.type or ""):
         raise ExecutionError(f"no synthetic values can be made for the sequence {value.name!r}")
     array: Any
-    if "mask" in value.name.lower() or (dtype.kind == "b" and shape):
+    if listed := listed or [number for use in uses for number in listed_in(use.node, "int64s")]:
+        array = rng.choice(np.array(listed, object), shape)
+    elif "mask" in value.name.lower() or (dtype.kind == "b" and shape):
         array = np.ones(shape)
         if shape and shape[-1] > 1:  # as padding does, hide the end of the last row
             array.reshape(-1, shape[-1])[-1:, -max(shape[-1] // 4, 1) :] = 0

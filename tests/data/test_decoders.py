@@ -164,3 +164,46 @@ def test_a_session_steps_on_its_own_cache():
         cache = outputs["present.0.key"]
         assert rel_l2(whole[:, i : i + 1], outputs["logits"]) < 0.03
     assert cache.dtype == ml_dtypes.bfloat16
+
+
+def test_genais_configuration_gives_the_head_size_and_the_end_token(tmp_path):
+    model = decoder()
+    model.graph.input[3].type.tensor_type.shape.dim[3].dim_param = "kv_cache_dim"
+    path, options = saved(model, tmp_path / "model.onnx"), {"data": {"input_ids": PROMPT}, "generate": 6}
+    with pytest.raises(bf16conv.Error, match="kv_cache_dim"):
+        bf16conv.diff(path, path, **options)
+    config = {"model": {"decoder": {"head_size": 32}, "eos_token_id": list(range(50))}}
+    (tmp_path / "genai_config.json").write_text(json.dumps(config))
+    assert bf16conv.diff(path, path, **options).to_dict()["generation"]["tokens"] == 1
+    assert len(bf16conv.diff(path, path).to_dict()["steps"]) == 4
+
+
+def with_newer_inputs(model):
+    """Takes positions for three directions, and gives logits for as many tokens as it is asked."""
+    graph, make = model.graph, onnx.helper
+    graph.input[2].CopyFrom(make.make_tensor_value_info("position_ids", 7, [3, "batch", "sequence"]))
+    graph.input.append(make.make_tensor_value_info("num_logits_to_keep", 7, []))
+    for node in graph.node:
+        node.input[:] = ["plain" if name == "position_ids" else name for name in node.input]
+    graph.node[-1].output[0] = "all_logits"
+    graph.node.insert(0, make.make_node("ReduceMax", ["position_ids"], ["plain"], axes=[0], keepdims=0))
+    graph.node.extend(
+        [
+            make.make_node("Constant", [], ["far"], value_ints=[2**31]),
+            make.make_node("Mul", ["num_logits_to_keep", "one"], ["kept"]),
+            make.make_node("Neg", ["kept"], ["start"]),
+            make.make_node("Slice", ["all_logits", "start", "far", "one"], ["logits"]),
+        ]
+    )
+    return model
+
+
+@pytest.mark.parametrize("generate", [None, 12])
+def test_positions_in_three_directions_and_the_count_of_logits_are_derived(generate):
+    options = {"data": {"input_ids": PROMPT}, "generate": generate}
+    plain, newer = (
+        bf16conv.diff(form(decoder()), form(decoder(head_seed=3)), **options).to_dict()
+        for form in (lambda model: model, with_newer_inputs)
+    )
+    assert [newer[key] for key in ("steps", "generation")] == [plain[key] for key in ("steps", "generation")]
+    assert len(newer["steps"]) == 4

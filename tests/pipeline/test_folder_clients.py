@@ -210,3 +210,33 @@ def test_a_configuration_that_makes_no_sense_is_only_copied(text, tmp_path):
     source = folder_of(tmp_path / "a", {"onnx/model.onnx": mlp()} | configs)
     assert cli("convert", source, "--narrow-all-io", "--json", tmp_path / "r.json").exit_code == 0
     assert not said(tmp_path / "r.json")
+
+
+def test_beside_names_an_int4_models_result_as_the_hub_does_and_keeps_the_hubs_own(tmp_path):
+    source = folder_of(tmp_path / "a", {"onnx/model.onnx": mlp(), "onnx/model_q4.onnx": quantized()})
+    for given in (source / "onnx" / "model_q4.onnx", source, source):
+        assert cli("convert", given, "--beside", *HALF).exit_code == 0
+    assert set(files(source / "onnx")) == {f"model{end}.onnx" for end in ("", "_fp16", "_q4", "_q4f16")}
+    theirs = saved(foreign_half(), source / "onnx" / "model_q4f16.onnx").read_bytes()
+    assert cli("convert", source, "--beside", *HALF).exit_code == 0
+    assert files(source)["onnx/model_q4f16.onnx"] == theirs
+
+
+@pytest.mark.parametrize(
+    ("entry", "name", "flags", "result", "is_narrow"),
+    [
+        ({"fp16": "float16"}, "model", HALF, "model_fp16", True),
+        ("float16", "model", HALF, "model_fp16", True),
+        ({"q4f16": "float16"}, "model_q4", HALF, "model_q4f16", True),
+        ({"q4f16": "float16"}, "model", HALF, "model_fp16", False),
+        ("float16", "model", (), "model_bf16", False),
+    ],
+)
+def test_the_cache_has_the_type_that_transformers_js_is_told(entry, name, flags, result, is_narrow, tmp_path):
+    config = json.dumps({"transformers.js_config": {"kv_cache_dtype": entry}})
+    source = folder_of(tmp_path / "a", {"config.json": config, f"onnx/{name}.onnx": decoder()})
+    assert cli("convert", source, "--beside", *flags, "--json", tmp_path / "r.json").exit_code == 0
+    graph = onnx.load(source / "onnx" / f"{result}.onnx").graph
+    narrow = [each.name for each in (*graph.input, *graph.output) if each.type.tensor_type.elem_type not in {1, 7}]
+    assert narrow == ["past_key_values.0.key", "present.0.key"] * is_narrow
+    assert list(said(tmp_path / "r.json")) == ["cache_as_configured"] * is_narrow

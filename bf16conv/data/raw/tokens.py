@@ -39,6 +39,7 @@ class Tokens:
             self._fixed,
             export.settings("sentence_bert_config.json").get("max_seq_length"),
             self._tokenizer.model_max_length,
+            export.genai("context_length"),
             *map(export.settings().get, ("max_position_embeddings", "n_positions")),
         )
         self._longest = min((n for n in limits if isinstance(n, int) and 0 < n < _NO_LIMIT), default=None)

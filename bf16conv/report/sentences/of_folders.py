@@ -47,5 +47,9 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "variants_passed_over": listing("Not converted, as quantized or in 16 bits already"),
     "external_data_entry": _external_data_entry,
     "cache_is_cast": _cache_is_cast,
+    "cache_as_configured": "{model} has its cache in float16, as {file} tells transformers.js.",
+    "cache_not_as_configured": (
+        "{model} could not have its cache in float16, which {file} tells transformers.js. Before 4.2 that then fails."
+    ),
     "triton_types": _triton_types,
 }
