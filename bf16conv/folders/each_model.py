@@ -146,7 +146,8 @@ def diff_folders(original: Path, converted: Path, request: Request) -> FolderDat
 def gather(
     original: Path, converted: Path, reports: Mapping[Path, ReportData], said: Iterable[Diagnostic], request: Request
 ) -> FolderData:
-    models = {name.as_posix(): report for name, report in reports.items()}
+    # One model's own command would write over the folder's reports, so only the folder has a next step.
+    models = {name.as_posix(): replace(report, next_step=None) for name, report in reports.items()}
     found = FolderData(original=str(original), converted=str(converted), models=models, diagnostics=tuple(said))
     return replace(found, next_step=advise(found, request))
 

@@ -185,18 +185,19 @@ LINES: dict[str, Callable[[ReportData, Style], Iterable[str]]] = {
 
 
 def list_loads(reports: Sequence[ReportData], style: Style, names: Sequence[str] = ()) -> Facts:
-    """Says where the models load. Of several, the one that fares worst speaks for a runtime, under its name."""
+    """Says where the models load. Of several, those that fare worst speak for a runtime, under their names."""
     grouped: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
     made = [report.conversion for report in reports if report.conversion]
     for alike in zip(*(each.runtimes for each in made), strict=True):
-        fit = max(alike, key=lambda f: (bool(f.stopped_by), bool(f.timed_out_after), not f.loaded_in))
-        heading, remarks = _describe_load(fit, made[0], style)
-        named = zip(names, alike, strict=False)
-        stopped = [name for name, each in named if (each.stopped_by if fit.stopped_by else each.timed_out_after)]
-        remarks += [f"because of {', '.join(stopped)}"] * (0 < len(stopped) < len(alike))
-        grouped[heading, "; ".join(filter(None, remarks))].append(
-            _TITLES.get(fit.name, fit.name) if style.titles else fit.name
-        )
+        named, runtime = zip(names or [""], alike, strict=True), alike[0].name
+        unfit = [(name, fit) for name, fit in named if fit.stopped_by or fit.timed_out_after]
+        by_cause: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
+        for name, fit in unfit or [("", max(alike, key=lambda fit: not fit.loaded_in))]:
+            heading, remarks = _describe_load(fit, made[0], style)
+            by_cause[heading, "; ".join(filter(None, remarks))].append(name)
+        for (heading, text), models in by_cause.items():
+            whose = f"for {', '.join(models)}: " * (any(models) and len(models) < len(alike))
+            grouped[heading, whose + text].append(_TITLES.get(runtime, runtime) if style.titles else runtime)
     found = {
         heading: [
             ", ".join(each) + f" ({text})" * bool(text) for (own, text), each in grouped.items() if own == heading

@@ -9,6 +9,7 @@ from pathlib import Path
 from onnx import TensorProto
 
 from bf16conv.backends.interface import Backend, Machine
+from bf16conv.config.kinds import is_path
 from bf16conv.config.request import DEFAULT_STEPS
 from bf16conv.config.targets import ANY_RUNTIME, RUNTIMES, load_target
 from bf16conv.data.batches import required_inputs
@@ -41,6 +42,7 @@ class Verification:
     target: str | None = None  # the built-in one that the file is for
     fallback: Fallback | None = None
     synthetic: bool = False
+    data: tuple[str, ...] = ()  # the paths that the user gave for it
     comparison: Comparison = field(default_factory=Comparison)
     is_inaccurate: bool = False  # it ran, and its judgement is that it is not accurate enough
     has_room: bool = False  # as for a judgement
@@ -126,6 +128,7 @@ def _verify_on(engine: Backend, evaluator: Evaluator, converted: Model, layers: 
         dtype=dtype,
         gate=evaluator.gate,
         synthetic=check.is_synthetic,
+        data=tuple(map(str, filter(is_path, request.data))),
         comparison=found,
         is_inaccurate=not judged.is_accurate,
         has_room=judged.has_room,
