@@ -8,5 +8,5 @@ import numpy as np
 
 
 def load_data() -> Iterator[dict[str, Any]]:
-    for file in sorted(Path("build/inputs").glob("*.npz")):
+    for file in sorted(Path("build/inputs").glob("[0-9]*.npz"), key=lambda file: int(file.stem)):
         yield dict(np.load(file))

@@ -19,6 +19,8 @@ class Faulty(OnnxRuntime):
     def load(self, path, samples):
         content = Path(path).read_bytes()
         applies = b"bf16conv.dtype" in content or (self.fault.startswith("always") and b"MatMul" in content)
+        if self.fault == "finds no GPU":
+            raise RuntimeError("CUDA failure 100: no CUDA-capable device is detected")
         if applies and self.fault == "hangs at loading":
             time.sleep(60)
         return _Program(super().load(path, samples), self.fault.removeprefix("always ") if applies else None)

@@ -1,9 +1,11 @@
 """ONNX Runtime, with any one of its execution providers."""
 
+import copy
 import ctypes
 import importlib
 import json
 import os
+import pkgutil
 import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -19,15 +21,19 @@ import numpy as np
 from bf16conv.backends.interface import Feed, KernelTime, Machine
 from bf16conv.backends.runtime import Program, Runtime, Samples
 from bf16conv.backends.timing import seconds_per_call
-from bf16conv.backends.worker import Unavailable
+from bf16conv.backends.worker import Unavailable, take_printed
 from bf16conv.config.targets import Target
 from bf16conv.support.diagnostics import Diagnostic, note
-from bf16conv.support.errors import brief
 
 _ENDING = "ExecutionProvider"
 _CPU = f"CPU{_ENDING}"
 _SOFTWARE = "a software GPU"
 _BFLOAT16 = 16  # as TensorProto numbers it
+_LOGGED_ERROR = re.compile(r"\[E:onnxruntime:.*?\] (.*?)(?:\x1b|$)", re.MULTILINE)
+# Places in the runtime's sources, and the library that needed a missing one.
+_PLACES = re.compile(r"(?s)^.*(with error: | : FAIL : |(?=CUDA failure))| ; GPU=.*")
+_NVIDIA = {"cuda", "tensorrt", "nvtensorrtrtx"}
+_KEEP_TYPES = {"cpu", "cuda", "webgpu", "nvtensorrtrtx"}  # others may pick a precision of their own
 
 
 def import_onnxruntime() -> Any:
@@ -37,82 +43,115 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
+def provider_key(name: str) -> str:
+    """Gives one spelling to WebGPU, WebGpuExecutionProvider and the package onnxruntime_ep_webgpu."""
+    return re.sub(f"^onnxruntime_(ep_)?|_|{_ENDING.lower()}$", "", name.lower()).replace("directml", "dml")
+
+
+def _installed_plugins() -> dict[str, str]:
+    """Lists their packages by provider, and imports none."""
+    names = (module.name for module in pkgutil.iter_modules())
+    return {provider_key(name): name for name in names if re.fullmatch(r"onnxruntime_(ep_\w+|qnn)", name)}
+
+
 class OnnxRuntime(Runtime):
     module = "onnxruntime"
 
-    def __init__(self, name: str, provider: str, install: str, *, plugin: str | None = None) -> None:
-        """`provider` may lack its ending, as "CoreML" does. `plugin` is the package that holds it, if one does."""
-        self.name, self.install, self._plugin = name, install, plugin
-        self._provider = re.sub(f"(?i){_ENDING}$", "", provider)
-        self._is_cpu = self._provider.lower() == "cpu"
-        self.title = "ONNX Runtime" if self._is_cpu else f"ONNX Runtime's {self._provider} provider"
+    def __init__(self, name: str, provider: str, install: str, *, tf32: str | None = None) -> None:
+        """`provider` may lack its ending, as "CoreML" does. `tf32` is the option that turns TF32 off when it is 0."""
+        self.name, self.install, self.provider, self._tf32 = name, install, provider_key(provider), tf32
+        self._is_cpu = self.provider == "cpu"
+        self.title = "ONNX Runtime" if self._is_cpu else f"ONNX Runtime's {provider.removesuffix(_ENDING)} provider"
         self._options: Mapping[str, str] = {}
 
     def with_options(self, options: Mapping[str, str]) -> Runtime:
-        runtime = OnnxRuntime(self.name, self._provider, self.install, plugin=self._plugin)
-        runtime._options = options
+        runtime = copy.copy(self)
+        runtime._options, runtime._machine = {**self._options, **options}, None  # noqa: SLF001
         return runtime
 
     def in_float32(self) -> Runtime:
-        return self.with_options({**self._options, "use_tf32": "0"}) if self._provider.lower() == "cuda" else self
+        return self.with_options({self._tf32: "0"}) if self._tf32 else self
 
     def for_target(self, target: Target | None) -> Runtime:
-        return self.in_float32() if target and target.keeps_float32 and "use_tf32" not in self._options else self
+        return self.in_float32() if target and target.keeps_float32 and self._tf32 not in self._options else self
 
-    def is_installed(self) -> bool:
-        return super().is_installed() and (not self._plugin or importlib.util.find_spec(self._plugin) is not None)
+    def cannot_start(self, cause: str) -> Unavailable:
+        return super().cannot_start(_PLACES.sub("", cause))
 
     def load(self, path: str, samples: Samples) -> Program:
-        ort = import_onnxruntime()
-        provider = self._registered(ort)
-        device = next((device for device in ort.get_ep_devices() if device.ep_name == provider), None)
-        return _Loaded(partial(self._start, path, provider, device), provider, device)
+        return self._load(path, dict(self._options))
 
-    def _start(self, path: str, provider: str, device: Any, profile_to: str = "") -> Any:
+    def _load(self, path: str, options: dict[str, str]) -> Program:
+        ort = import_onnxruntime()
+        provider, is_plugin = self._register(ort)
+        devices = [device for device in ort.get_ep_devices() if device.ep_name == provider]
+        for key in [key for key in options if any(key in each.ep_metadata for each in devices)]:  # as ov_device=NPU
+            wanted = options.pop(key)
+            devices = [each for each in devices if each.ep_metadata.get(key) == wanted]
+        if is_plugin and not devices:
+            raise self.cannot_start(_logged_error() or "it finds no such device")
+        start = partial(self._start, path, provider, options, devices[:1] if is_plugin else [])
+        return _Loaded(start, provider, next(iter(devices), None))
+
+    def _start(self, path: str, provider: str, options: Any, devices: list[Any], profile_to: str = "") -> Any:
         ort = import_onnxruntime()
         settings = ort.SessionOptions()
         settings.enable_profiling, settings.profile_file_prefix = bool(profile_to), profile_to
-        settings.log_severity_level = 4
+        settings.log_severity_level = 3  # errors, for `_logged_error`
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # or an idle session slows another
         settings.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
-        if self._plugin:
-            settings.add_provider_for_devices([device] if device else [], dict(self._options))
-        providers = None if self._plugin else [(provider, dict(self._options))]
+        if devices:
+            settings.add_provider_for_devices(devices, options)
+        providers = None if devices else [(provider, options)]
         try:
             session = ort.InferenceSession(path, settings, providers=providers, enable_fallback=False)
         except Exception as error:
-            if "CreateProvider" in str(error):  # before it looked at the model
-                raise Unavailable(f"{self.title} cannot start; {self.install}. It says: {brief(error)}") from error
+            if (cause := _logged_error()) and cause[-40:] not in str(error):  # it only says that a step failed
+                raise RuntimeError(f"{_PLACES.sub('', str(error))} It logged: {cause}") from error
             raise
         if provider not in session.get_providers():  # it would run all on the CPU, with only a log line to say so
-            raise Unavailable(f"{self.title} cannot start: it finds no device, driver or library; {self.install}")
+            raise self.cannot_start(_logged_error() or "it finds no device")
         return session
 
     def accuracy_caveats(self, dtype: str) -> Iterator[Diagnostic]:
         if self._is_cpu and dtype == "float16" and platform.machine().lower() in {"x86_64", "amd64"}:
             yield note("x86_computes_in_float32")
+        if self.provider not in _KEEP_TYPES:
+            yield note("provider_may_widen", runtime=self.title, dtype=dtype)
 
     def speed_caveats(self, dtype: str) -> Iterator[Diagnostic]:
         if self._is_cpu and (dtype != "float16" or any(self.accuracy_caveats(dtype))):
             yield note("no_fast_kernels", runtime=self.name, dtype=dtype)
         if self.machine().device == _SOFTWARE:
             yield note("software_gpu")
-        if self._provider.lower() == "cuda":
-            yield note("baseline_in_float32" if self._options.get("use_tf32") == "0" else "baseline_in_tf32")
-        elif "tensorrt" in self._provider.lower():
-            yield note("baseline_in_tf32")
+        if self.provider in _NVIDIA:
+            yield note("baseline_in_float32" if self._options.get(self._tf32 or "") == "0" else "baseline_in_tf32")
 
-    def _registered(self, ort: Any) -> str:
-        """The provider's full name."""
-        if self._plugin:
-            os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # only where it finds no GPU
-            ort.register_execution_provider_library(self.name, importlib.import_module(self._plugin).get_library_path())
-        installed = [*ort.get_available_providers(), *(device.ep_name for device in ort.get_ep_devices())]
-        by_word = {name.removesuffix(_ENDING).lower(): name for name in installed}
-        if not (name := by_word.get(self._provider.lower().replace("directml", "dml"))):
-            others = ", ".join(name.removesuffix(_ENDING) for name in by_word.values())
+    def _register(self, ort: Any) -> tuple[str, bool]:
+        """Loads the provider's libraries. Returns its full name, and whether it is a plugin."""
+        built_in = {provider_key(name): name for name in ort.get_available_providers()}
+        if self.provider in built_in:
+            if self.provider in _NVIDIA:
+                ort.preload_dlls()  # CUDA and cuDNN from pip are on no search path
+            return built_in[self.provider], False
+        if self.provider not in (plugins := _installed_plugins()):
+            others = ", ".join(name.removesuffix(_ENDING) for name in [*built_in.values(), *plugins])
             raise Unavailable(f"{self.title} is not installed; {self.install}. This build has: {others}")
-        return str(name)
+        os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # only where it finds no GPU
+        try:
+            plugin = importlib.import_module(plugins[self.provider])
+            for library in Path(plugin.get_library_path()).parent.glob("libcudart.so*"):
+                ctypes.CDLL(str(library))  # NVIDIA's plugin brings it, and looks for it only in the system's folders
+            ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+        except Exception as error:
+            raise self.cannot_start(str(error)) from error
+        return plugin.get_ep_name(), True
+
+
+def _logged_error() -> str | None:
+    """Gives the first error in the log. Often only that tells why a provider failed."""
+    logged = _LOGGED_ERROR.search(take_printed())
+    return _PLACES.sub("", logged[1]) if logged else None
 
 
 class _Loaded(Program):
@@ -153,6 +192,8 @@ class _Loaded(Program):
         return seconds_per_call(partial(self._session.run_with_iobinding, binding), repeats)
 
     def profile(self, feed: Feed, runs: int) -> list[KernelTime]:
+        if provider_key(self._provider) in _NVIDIA:  # it would time each kernel's launch, and not its work
+            return []
         with TemporaryDirectory() as folder:
             self._session = self._start(str(Path(folder, "profile")))
             for _ in range(runs):
@@ -173,6 +214,7 @@ class _Loaded(Program):
         return dict(zip((port.name for port in session.get_outputs()), results, strict=True))
 
     def _value(self, array: Any) -> Any:
+        array = np.require(array, requirements="C")
         if array.dtype == ml_dtypes.bfloat16:
             return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
         return self._ort.OrtValue.ortvalue_from_numpy(array)

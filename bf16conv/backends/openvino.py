@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from bf16conv.backends.interface import Backend, Feed, KernelTime, Machine
-from bf16conv.backends.runtime import Program, Runtime, Samples
+from bf16conv.backends.runtime import Program, Runtime, Samples, from_extra
 from bf16conv.backends.worker import Unavailable
 from bf16conv.config.targets import Target, load_target
 from bf16conv.support.diagnostics import Diagnostic, note, warning
@@ -32,7 +32,7 @@ def _takes_bf16() -> bool:
 
 
 class OpenVino(Runtime):
-    name, title, module, install = "openvino", "OpenVINO", "openvino", "install bf16conv's extra `openvino`"
+    name, title, module, install = "openvino", "OpenVINO", "openvino", from_extra("openvino")
 
     def __init__(self, precision: str | None = None) -> None:
         """By default it narrows float32 nodes too, as on a CPU with bfloat16, unless a file's target says not."""

@@ -1,4 +1,4 @@
-"""Every backend, by the name that `--engine` takes. A target of the same name is load-checked on it."""
+"""Every backend by name. A target is load-checked on the entry of `REAL_RUNTIMES` that has its name."""
 
 import platform
 import re
@@ -7,20 +7,22 @@ from collections.abc import Iterable
 from bf16conv.backends.emulator.engine import KERNEL_SOURCES, Engine, UserKernels
 from bf16conv.backends.emulator.runner import Emulator
 from bf16conv.backends.interface import Backend
-from bf16conv.backends.onnxruntime import OnnxRuntime
+from bf16conv.backends.onnxruntime import OnnxRuntime, provider_key
 from bf16conv.backends.openvino import OpenVino
-from bf16conv.backends.runtime import Runtime
-from bf16conv.backends.tensorrt import TensorRt
+from bf16conv.backends.runtime import Runtime, from_extra
+from bf16conv.backends.tensorrt import TensorRt, TensorRtPlugin
 from bf16conv.config.targets import split_settings
 from bf16conv.support.errors import Error, suggest
 
-_FOR_WEBGPU = "install bf16conv's extra `webgpu` and, with no GPU, a recent Mesa lavapipe (see docs/engines.md)"
+_FOR_WEBGPU = f"{from_extra('webgpu')}; with no GPU, it needs a recent Mesa lavapipe (see docs/engines.md)"
+_FOR_CUDA = f"uninstall onnxruntime, which onnxruntime-gpu replaces, and {from_extra('gpu')}"
+_FOR_OTHERS = "it needs its plugin, or a build of ONNX Runtime that has it, and its own libraries"
 REAL_RUNTIMES: dict[str, Runtime] = {
     runtime.name: runtime
     for runtime in (
-        OnnxRuntime("ort-cpu", "CPU", "install bf16conv's extra `cpu`"),
-        OnnxRuntime("ort-webgpu", "WebGPU", _FOR_WEBGPU, plugin="onnxruntime_ep_webgpu"),
-        OnnxRuntime("ort-cuda", "CUDA", "install bf16conv's extra `gpu`, with CUDA, cuDNN and a GPU's driver"),
+        OnnxRuntime("ort-cpu", "CPU", from_extra("cpu")),
+        OnnxRuntime("ort-webgpu", "WebGPU", _FOR_WEBGPU),
+        OnnxRuntime("ort-cuda", "CUDA", _FOR_CUDA, tf32="use_tf32"),
         OpenVino(),
         TensorRt(),
     )
@@ -40,10 +42,10 @@ def backends_for(engine: str | None, kernels: UserKernels) -> tuple[Emulator, Ba
 def real_runtime(engine: str, others: Iterable[str] = ()) -> Runtime:
     """One that has been seen to start, from NAME or NAME,KEY=VALUE,... `others` are further names that may be meant."""
     name, options = split_settings(engine)
-    running = {name: runtime for name, runtime in REAL_RUNTIMES.items() if runtime.runs}
+    running = REAL_RUNTIMES | {"tensorrt": TensorRtPlugin()}  # a new one, as it learns the sizes of its inputs
     if provider := re.fullmatch(r"ort:(\w+)", name):
-        ours = running.get(f"ort-{provider[1].lower().removesuffix('executionprovider')}")
-        runtime = ours or OnnxRuntime(name, provider[1], "install a build of ONNX Runtime that has it")
+        ours = {each.provider: each for each in running.values() if isinstance(each, OnnxRuntime)}
+        runtime: Runtime = ours.get(provider_key(provider[1])) or OnnxRuntime(name, provider[1], _FOR_OTHERS)
     elif name in running:
         runtime = running[name]
     else:

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 _TIMEOUT = "BF16CONV_TIMEOUT"  # the variable that holds the seconds for one load or one run
 _TIMES_MEAN_NOTHING = {"no_bfloat16_instructions", "no_fast_kernels", "software_gpu"}
 _PROFILED_RUNS = 7
+_DRIVER = re.compile(r"libcuda\.so|libnvidia-ml|nvcuda\.dll|nvml\.dll|driver version is insufficient")
 _SMALLEST = '<ir_version: 8, opset_import: ["": 13]> probe (float[1] x) => (float[1] y) { y = Relu (x) }'
 
 
@@ -81,6 +82,16 @@ class Runtime(Backend):
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.module) is not None
 
+    def cannot_start(self, cause: str) -> Unavailable:
+        cause = brief(Error(cause))
+        if _DRIVER.search(cause):  # no package mends that
+            return Unavailable(f"{self.title} cannot start: NVIDIA's driver is missing or too old ({cause})")
+        return Unavailable(f"{self.title} cannot start ({cause}); {self.install}")
+
+    def admit(self, feed: Feed) -> object:
+        """Prepares later loads for a feed of this size. A file is loaded again when the answer changes."""
+        return None
+
     def machine(self) -> Machine:
         """Raises Unavailable unless the runtime starts."""
         import onnx
@@ -95,9 +106,7 @@ class Runtime(Backend):
                     session.run({"x": np.zeros(1)})
                     self._machine = session.ask("machine")
                 except ExecutionError as error:
-                    raise Unavailable(
-                        f"{self.title} cannot start; {self.install}. It says: {brief(error.__cause__ or error)}"
-                    ) from error
+                    raise self.cannot_start(str(error.__cause__ or error)) from error
         assert self._machine
         return self._machine
 
@@ -132,6 +141,7 @@ class _RuntimeSession(Session):
 
         self.model, self._runtime = model, runtime
         self._worker: Worker | None = None
+        self._admitted: object = None
         self._folder = None if model.file else TemporaryDirectory()
         self._file = model.file or Path(self._folder.name if self._folder else "", "model.onnx")
         if self._folder:
@@ -178,8 +188,11 @@ class _RuntimeSession(Session):
 
     def _call(self, method: str, feed: Feed, *arguments: Any) -> Any:
         typed = in_own_types(self.model, feed)
+        if (admitted := self._runtime.admit(typed)) != self._admitted and self._worker:
+            self._worker.close()
+            self._worker = None
         if not self._worker:
-            worker = Worker()
+            self._admitted, worker = admitted, Worker()
             with self._blaming():
                 worker.make(_patience(), self._runtime.load, str(self._file.absolute()), samples_of(typed))
             self._worker = worker
@@ -197,6 +210,10 @@ class _RuntimeSession(Session):
         finally:
             if self._worker and not self._worker.close.alive:
                 self._worker = None
+
+
+def from_extra(name: str) -> str:
+    return f"run pip install '.[{name}]' in a clone of bf16conv"
 
 
 def in_own_types(model: Model, feed: Feed) -> Feed:

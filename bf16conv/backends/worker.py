@@ -5,6 +5,7 @@ import pickle
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import weakref
@@ -86,10 +87,20 @@ def serve() -> None:
             _send(answers, (RuntimeError(str(error) or type(error).__name__), None))
 
 
+def take_printed() -> str:
+    """In a worker's process, returns what its libraries have printed since the last call."""
+    with open(2, "r+", errors="replace", closefd=False) as log:
+        log.seek(0)
+        text = log.read()
+        log.truncate(log.seek(0))
+    return text
+
+
 def _end_with_parent() -> None:
     """Has the kernel end this process, even inside a runtime's call, once the parent's end of stderr closes."""
     lifeline = os.dup(2)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    with tempfile.TemporaryFile() as log:  # for `take_printed`
+        os.dup2(log.fileno(), 2)
     if sys.platform == "linux":
         import fcntl
 

@@ -19,12 +19,12 @@ from bf16conv.report.as_json import Json, as_text, diagnostics_as_json
 from bf16conv.report.console import make_console, print_table, say
 from bf16conv.report.decisions import public_plan
 from bf16conv.report.sentences import remarks
+from bf16conv.search.speed import report_fallback
 from bf16conv.support.collector import collector_paused
-from bf16conv.support.diagnostics import Diagnostic, note, warning
+from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import refuse
 from bf16conv.support.files import write_text
 from bf16conv.verify.check import Check
-from bf16conv.verify.diagnosis import find_fallback
 from bf16conv.verify.evaluator import Evaluator, narrow_type
 from bf16conv.verify.verification import check_interfaces
 
@@ -64,11 +64,8 @@ def print_timings(first: Path, second: Path, request: Request, name: str, rounds
         }
         runs = {title: partial(stack.enter_context(session).seconds, feed) for title, session in sessions.items()}
         timings = side_by_side(runs, rounds)
-        fallbacks = {title: find_fallback(sessions[title]) for title in ("float32", "converted")}
-    said = [*runtime.speed_caveats(narrow_type(converted)), *[note("timed_on_synthetic_inputs")] * check.is_synthetic]
-    for title, fallback in fallbacks.items():
-        for each in (each for each in fallback.diagnostics() if each.severity == "warn") if fallback else ():
-            said.append(warning("timed_on_cpu", each.node, model=title, **each.figures))
+        said = [each for title in ("float32", "converted") for each in report_fallback(sessions[title], title)]
+    said += [*runtime.speed_caveats(narrow_type(converted)), *[note("timed_on_synthetic_inputs")] * check.is_synthetic]
     rows = [
         (t.name, f"{t.seconds * 1000:.3g}", f"{t.speed_up:.2f}x", f"{t.speed_up_low:.2f} to {t.speed_up_high:.2f}")
         for t in timings

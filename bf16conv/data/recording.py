@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,9 @@ from bf16conv.support.errors import Error, suggest
 
 # trtexec writes numbers as C++ prints them, which for these is no JSON.
 _NOT_FINITE = re.compile(rb"(?<=[\s,\[])(?:(-?)inf|-?nan(?:\(\w*\))?)(?=\s*[,\]])")
+# Where the data decides an output's size, it has -1 among its dimensions, and this sentence among its values.
+_FINAL_SHAPE = re.compile(rb'("values" *: *\[)\s*Final shape is ([^"]*?) reported by the output allocator\.')
+_POLYGRAPHYS_FIRST = "0000000000.json"  # in a folder with a file for each run
 
 
 class Recording(Backend, Session):
@@ -41,20 +44,22 @@ class Recording(Backend, Session):
         return self
 
     def matched(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        """A folder's files go by the batches' file names, and one file's runs by their order."""
-        runs = None if self._path.is_dir() else _runs(self._path)
+        """Polygraphy's runs and those of one file go by their order. Other files go by the batches' file names."""
+        runs: Sequence[Path | dict[str, Any]] | None = None if self._path.is_dir() else _runs(self._path)
+        if (self._path / _POLYGRAPHYS_FIRST).is_file():
+            runs = [self._path / f"{index:010}.json" for index, _ in enumerate(self._path.glob("[0-9]" * 10 + ".json"))]
         number = 0
         for number, batch in enumerate(batches, 1):
             if QUEUED in batch.extras:
                 raise Error(
                     f"{batch.label}: this decoder takes its prompt in several runs; use the batches of --save-inputs"
                 )
-            if runs is None:
-                self._place, self._current = str(file := self._file_for(batch)), _runs(file)[0]
-            elif number <= len(runs):
-                self._place, self._current = f"{self._path}, run {number}", runs[number - 1]
-            else:
+            if runs is not None and number > len(runs):
                 raise Error(f"{self._path}: holds {len(runs)} run(s), and none for {batch.label}")
+            if isinstance(run := self._file_for(batch) if runs is None else runs[number - 1], Path):
+                self._place, self._current = str(run), _runs(run)[0]
+            else:
+                self._place, self._current = f"{self._path}, run {number}", run
             yield replace(batch, is_prompt=False)
         if runs and number < len(runs):
             raise Error(f"{self._path}: holds {len(runs)} runs, but the data only {number} batch(es)")
@@ -84,9 +89,8 @@ def _runs(path: Path) -> list[dict[str, Any]]:
                 raise Error("names no output; save an .npz with an array for each output's name")
             with loaded:
                 return [dict(loaded)]
-        content = json.loads(
-            _NOT_FINITE.sub(lambda m: b"NaN" if m[1] is None else m[1] + b"Infinity", path.read_bytes())
-        )
+        text = _FINAL_SHAPE.sub(rb'"dimensions": "\2", \1', path.read_bytes())  # the later of two keys counts
+        content = json.loads(_NOT_FINITE.sub(lambda m: b"NaN" if m[1] is None else m[1] + b"Infinity", text))
         if isinstance(content, dict) and "lst" in content:
             return _of_polygraphy(dict(content["lst"]))
         if not isinstance(content, list) or not all(

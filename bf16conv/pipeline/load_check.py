@@ -60,6 +60,11 @@ def trying_target(written: Model, evaluator: Evaluator) -> Iterator[list[Load]]:
             trying = pool.submit(try_both)
             yield found
             trying.result()
+            if runtime.runs and any(load.original and load.original.refusal for load in found):
+                try:
+                    runtime.machine()
+                except Unavailable:  # as with no GPU: it refuses every file, which says nothing of this one
+                    found.clear()
         finally:  # Ctrl-C must not wait for the runtime
             while workers:
                 workers.pop().close()

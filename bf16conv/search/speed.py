@@ -8,16 +8,18 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from bf16conv.backends.interface import Backend, Feed
+from bf16conv.backends.interface import Backend, Feed, Session
 from bf16conv.backends.timing import Timing, side_by_side
 from bf16conv.ir.graph import Model, Node, present
 from bf16conv.ir.ops import HEAVY
 from bf16conv.search.moves import Move, Plans
 from bf16conv.support import progress
 from bf16conv.support.diagnostics import Diagnostic, note, warning
+from bf16conv.verify.diagnosis import find_fallback
 
 _NOISE = 0.02  # of a kernel's time: no move counts as cheaper than that
 
@@ -88,17 +90,32 @@ def _charged(
 _ROUNDS = 15
 
 
-def time_plans(original: Model, plans: Sequence[Model], backend: Backend, feed: Feed) -> list[Timing]:
+@dataclass(frozen=True)
+class PlanTiming(Timing):
+    caveats: Sequence[Diagnostic] = ()  # of its baseline
+
+
+def time_plans(original: Model, plans: Sequence[Model], backend: Backend, feed: Feed) -> list[PlanTiming]:
     """One for each plan. Raises ExecutionError."""
     with ExitStack() as stack:
-        sessions = (stack.enter_context(backend.open(model)) for model in (original, *plans))
-        return side_by_side({str(i): partial(each.seconds, feed) for i, each in enumerate(sessions)}, _ROUNDS)[1:]
+        sessions = [stack.enter_context(backend.open(model)) for model in (original, *plans)]
+        timings = side_by_side({str(i): partial(each.seconds, feed) for i, each in enumerate(sessions)}, _ROUNDS)
+        # A slow baseline is no fault of the result.
+        caveats = [replace(each, severity="note") for each in report_fallback(sessions[0], "float32")]
+    return [PlanTiming(**vars(timing), caveats=caveats) for timing in timings[1:]]
 
 
-def report_speed(timing: Timing, backend: Backend, dtype: str) -> Iterator[Diagnostic]:
+def report_fallback(session: Session, title: str) -> Iterator[Diagnostic]:
+    """Warns if the device left some of a timed model's work to the CPU."""
+    if (fallback := find_fallback(session)) and fallback.share != 0:
+        yield from (warning("timed_on_cpu", each.node, model=title, **each.figures) for each in fallback.diagnostics())
+
+
+def report_speed(timing: PlanTiming, backend: Backend, dtype: str) -> Iterator[Diagnostic]:
     figures: dict[str, Any] = {"speed_up": timing.speed_up, "low": timing.speed_up_low, "high": timing.speed_up_high}
     if timing.speed_up < 1:
         yield warning("slower_than_float32", engine=backend.name, **figures)
     else:
         yield note("faster_than_float32", engine=backend.name, **figures)
+    yield from timing.caveats
     yield from backend.speed_caveats(dtype)

@@ -11,6 +11,7 @@ from helpers import assert_refused, cli, mlp, parse, plain_run, randn, rel_l2, s
 
 import bf16conv
 from bf16conv.backends.registry import REAL_RUNTIMES
+from bf16conv.backends.tensorrt import TensorRtPlugin
 
 DATA = [{"x": randn(8, 32, seed=seed)} for seed in range(2)]
 
@@ -59,9 +60,10 @@ def test_a_file_that_the_runtime_refuses_fails():
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_16_bit_inputs_and_outputs_reach_the_runtime(dtype):
+    """In any memory order."""
     result = bf16conv.convert(mlp(), dtype=dtype, target="ort-cpu", narrow_all_io=True)
     with bf16conv.Session(result, engine="ort-cpu") as session:
-        actual = session.run(DATA[0])["y"]
+        actual = session.run({"x": np.asfortranarray(DATA[0]["x"])})["y"]
     assert actual.dtype.name == dtype
     assert 0 < rel_l2(plain_run(mlp(), DATA[0])["y"], actual) < 0.01
 
@@ -70,7 +72,8 @@ def test_16_bit_inputs_and_outputs_reach_the_runtime(dtype):
     ("engine", "words"),
     [
         ("ort:QNN", ["QNN provider is not installed", "This build has", "CPU"]),
-        ("ort-cuda,use_tf32=0", ["CUDA provider", "extra `gpu`"]),
+        ("ort-cuda,use_tf32=0", ["CUDA provider", "pip install '.[gpu]'"]),
+        ("tensorrt", ["TensorRT-RTX is not installed", "onnxruntime-ep-nv-tensorrt-rtx"]),
         ("ort-webgp", ["unknown engine", "ort-webgpu"]),
         ("openvino,a=1", ["takes only INFERENCE_PRECISION_HINT=f32"]),
     ],
@@ -173,11 +176,27 @@ def test_bench_runs_on_webgpu(webgpu, tmp_path):
     assert [t["seconds"] > 0 for t in json.loads((tmp_path / "b.json").read_text())["timings"]] == [True, True]
 
 
-@pytest.mark.parametrize(("options", "code"), [({}, "baseline_in_tf32"), ({"use_tf32": "0"}, "baseline_in_float32")])
-def test_bench_says_whether_cudas_baseline_may_use_tf32(options, code, monkeypatch):
-    runtime = REAL_RUNTIMES["ort-cuda"].with_options(options)
+@pytest.mark.parametrize("is_off", [False, True])
+@pytest.mark.parametrize(("runtime", "option"), [(REAL_RUNTIMES["ort-cuda"], "use_tf32"), (TensorRtPlugin(), "tf32")])
+def test_bench_says_whether_an_nvidia_baseline_may_use_tf32(runtime, option, is_off, monkeypatch):
+    runtime = runtime.with_options({option: "0"} if is_off else {})
     monkeypatch.setattr(runtime, "machine", REAL_RUNTIMES["ort-cpu"].machine)
+    code = "baseline_in_float32" if is_off else "baseline_in_tf32"
     assert [each.code for each in runtime.speed_caveats("float16")] == [code]
+
+
+def test_bench_says_when_only_the_baseline_falls_back(webgpu, tmp_path):
+    """As on CUDA, where this op has only 16-bit kernels."""
+    node = "[{}] y, pk, pv = com.microsoft.GroupQueryAttention <num_heads = 2, kv_num_heads = 2> (x, x, x, {})"
+    text = "(float[1, S, 32] x) => (float[1, S, 32] y) {{ " + node.format("{}", '"", "", last, total') + " }}"
+    sizes = {"last": np.int32([3]), "total": np.int32(4)}
+    paths = [saved(parse(text.format(name), **sizes), tmp_path / f"{name}.onnx") for name in ("wide", "narrow")]
+    np.savez(tmp_path / "x.npz", x=randn(1, 4, 32))
+    flags = ("--data", tmp_path / "x.npz", "--rounds", 3, "--json", tmp_path / "b.json")
+    assert cli("bench", *paths, "--runtime", f"{webgpu},forceCpuNodeNames=wide", *flags).exit_code == 0
+    said = json.loads((tmp_path / "b.json").read_text())["diagnostics"]
+    (figures,) = (each["figures"] for each in said if each["code"] == "timed_on_cpu")
+    assert figures == {"model": "float32", "moved": {"GroupQueryAttention": 1}, "share": 1}
 
 
 def test_bench_names_the_type_that_gains_nothing(tmp_path):

@@ -1,6 +1,7 @@
 """The round trip for a runtime that is somewhere else: --save-inputs, then --recorded."""
 
 import json
+import shutil
 from pathlib import Path
 
 import ml_dtypes
@@ -92,6 +93,31 @@ def test_trtexecs_json(last, nan, inf, tmp_path):
     (tmp_path / "y.json").write_text(f"[\n  {entry.format('inf', last)}, {entry.format('n', 4)}]\n")
     first, second = bf16conv.diff(model, data={"x": np.float32([[1, 2], [3, 4]])}, recorded=tmp_path / "y.json").outputs
     assert (first.new_nan, first.new_inf, first.max_abs, second.mismatches) == (nan, inf, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("x", "shape", "values"), [([0, 5, 7], "1x2", "1, 2"), ([0, 5, 7], "(1, 2)", "1, 2"), ([0, 0, 0], "1x0", "")]
+)
+def test_trtexecs_output_whose_size_depends_on_the_data(x, shape, values, tmp_path):
+    model = parse("(float[3] x) => (int64[1, ?] at, float[3] y) { at = NonZero (x)  y = Relu (x) }")
+    entry = '{{ "name" : "{}"\n  , "dimensions" : "{}"\n  , "values" : [ {} ]\n  }}\n'
+    found = entry.format("at", "1x-1", f"Final shape is {shape} reported by the output allocator.\n{values}")
+    (tmp_path / "y.json").write_text(f"[\n  {found}, {entry.format('y', '3', str(x)[1:-1])}]\n")
+    at, y = bf16conv.diff(model, data={"x": np.float32(x)}, recorded=tmp_path / "y.json").outputs
+    assert (at.mismatches, at.shape_change, y.max_abs) == (0, None, 0)
+
+
+def test_polygraphys_folder_goes_by_order(tmp_path):
+    whole = bf16conv.diff(DIGITS / "model.onnx", data=POLYGRAPHY / "inputs.json", recorded=POLYGRAPHY / "outputs.json")
+    folder = shutil.copytree(POLYGRAPHY / "outputs", tmp_path / "outputs")
+    report = bf16conv.diff(DIGITS / "model.onnx", data=POLYGRAPHY / "inputs.json", recorded=folder)
+    assert (report.to_dict()["batches"], report.outputs[0].rel_l2) == (2, pytest.approx(whole.outputs[0].rel_l2, 0.01))
+    (folder / "0000000001.json").rename(folder / "0000000002.json")
+    with pytest.raises(bf16conv.Error, match=r"0000000001\.json: cannot be read"):
+        bf16conv.diff(DIGITS / "model.onnx", data=POLYGRAPHY / "inputs.json", recorded=folder)
+    (folder / "0000000002.json").unlink()
+    with pytest.raises(bf16conv.Error, match="holds 1 run"):
+        bf16conv.diff(DIGITS / "model.onnx", data=POLYGRAPHY / "inputs.json", recorded=folder)
 
 
 def test_synthetic_batches_are_saved_as_they_were_used(tmp_path):

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from faulty_runtime import Faulty
 from helpers import (
     ANY,
     assert_close,
@@ -25,6 +26,7 @@ from helpers import (
 )  # fmt: skip
 
 import bf16conv
+from bf16conv.backends.registry import REAL_RUNTIMES
 
 LEVELS = onnxruntime.GraphOptimizationLevel.__members__.values()
 CONSTANTS = {name: np.float32(value) for name, value in {"one": 1, "two": 2, "three": 3, "half": 0.5}.items()}
@@ -187,6 +189,13 @@ def test_a_target_that_refuses_the_result_fails(tmp_path):
     assert "ort-cpu takes the original, and refuses the result" in report["findings"][0]
     assert "Not on: ort-cpu (refused it" in text
     assert "NOT_IMPLEMENTED" in fits["ort-cpu"]["refusal"]
+
+
+@pytest.mark.loads
+def test_a_runtime_that_cannot_start_has_refused_nothing(tmp_path, monkeypatch):
+    monkeypatch.setitem(REAL_RUNTIMES, "ort-cuda", Faulty("finds no GPU"))
+    _, fits, report = summary(mlp(), tmp_path, "--target", "ort-cuda")
+    assert (report["verdict"], fits["ort-cuda"]["refusal"], fits["ort-cuda"]["stopped_by"]) == ("pass", None, None)
 
 
 def test_convs_that_the_target_blocks_are_no_success(tmp_path):

@@ -127,6 +127,17 @@ def test_a_plan_that_is_slower_than_float32_warns(simulate):
     assert "0.83 times" in str(result.report)
 
 
+def test_a_speed_up_over_a_baseline_on_the_cpu_says_so_and_still_passes(simulate, monkeypatch):
+    def fallback(session):
+        return [(n.id, n.op) for n in session.model.graph.walk() if n.op == "MatMul" and not n.outputs[0].format]
+
+    simulate({"small": 2.0, "large": 2.0})
+    monkeypatch.setattr(Runner, "fallback", fallback)
+    result = bf16conv.tune(MODEL, data=DATA, tolerance=0.02)
+    figures = said(result)["timed_on_cpu"]["figures"]
+    assert (result.report.verdict, figures["model"], figures["share"]) == ("pass", "float32", 1)
+
+
 def test_a_runtime_without_the_hardware_is_not_timed(monkeypatch):
     monkeypatch.setattr("bf16conv.backends.openvino.cpu_has_bf16", lambda: False)
     codes = said(bf16conv.tune(mlp(), data=DATA, tolerance=0.05, engine="openvino")).keys()

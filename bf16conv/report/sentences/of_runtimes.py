@@ -65,6 +65,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "x86_computes_in_float32": (
         "On an x86 CPU, ONNX Runtime computes float16 in float32, so this says nothing of an ARM64 CPU or a GPU."
     ),
+    "provider_may_widen": "{runtime} may compute {dtype} in float32, so the file must also hold in the emulation.",
     "software_gpu": "This is a software GPU, so these times say nothing of a real one.",
     "baseline_in_tf32": (
         "The float32 baseline was allowed TF32, which GPUs from compute capability 8.0 use for MatMul and Conv."
