@@ -8,7 +8,8 @@ from bf16conv.numerics.formats import Array
 
 Cost = Callable[[Array, Array], Array]  # from row numbers of each list to a matrix, with inf where two cannot pair
 _PAIRS, _LEAST_REACH = 1 << 25, 128  # past about 6,000 rows, a row's partner is sought only near its own place
-_BLOCK, _ROUNDS = 256, 8
+_BLOCK, _ROUNDS, _PROBED = 256, 8, 32
+_DISTINCT = 2  # times as far as a row's partner, the next best row should be
 _ORDER = 0.1  # the cost of moving from one end of the list to the other, which decides among rows that are alike
 
 
@@ -59,8 +60,28 @@ def pair_alike(reals: tuple[Array, Array], ids: tuple[Array, Array], *, reach: f
         return np.where(own[rows, None] == other[columns], np.sqrt(np.maximum(squares, 0)), np.inf)
 
     partners = pair_rows(distances, partners, len(b))
-    rows = np.flatnonzero(partners >= 0)
-    apart = np.linalg.norm(a[rows] - b[partners[rows]], axis=1)
+    if not len(rows := np.flatnonzero(partners >= 0)):
+        return partners
+    found = partners[rows]
+    apart = np.linalg.norm(a[rows] - b[found], axis=1)
     # Where all rows are far off, that is an error to measure, and no exchange of rows.
     partners[rows[apart > max(reach, 3 * np.median(apart) if len(rows) > 2 else 0)]] = -1
+    # Where the next best row fits about as well, any list would fit. Then only the order shows that a pair is real.
+    some, everything = np.unique(np.linspace(0, len(rows) - 1, _PROBED).astype(int)), np.arange(len(b))
+    rivals = [distances(rows[[at]], everything)[0, everything != found[at]].min(initial=np.inf) for at in some]
+    if np.median(apart[some]) * _DISTINCT > np.median(rivals):
+        return _in_order(partners, len(b))
     return partners
+
+
+def _in_order(partners: Array, count: int) -> Array:
+    """Keeps the pairs that follow each other in both lists, and fills each gap that is equally long in both."""
+    shifts = np.r_[0, np.where(partners < 0, np.nan, partners - np.arange(len(partners))), count - len(partners)]
+    agrees = np.diff(shifts) == 0
+    anchors = np.flatnonzero(np.r_[True, agrees[1:] & agrees[:-1], True])
+    places = np.arange(1, len(partners) + 1)
+    before, after = anchors[np.searchsorted(anchors, places, "right") - 1], anchors[np.searchsorted(anchors, places)]
+    follows = (shifts[places] == shifts[before]) | (shifts[places] == shifts[after])
+    filled = np.where(shifts[before] == shifts[after], places - 1 + shifts[before], np.where(follows, partners, -1))
+    filled[1:][filled[1:] <= np.maximum.accumulate(filled)[:-1]] = -1
+    return filled.astype(int)

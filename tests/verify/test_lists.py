@@ -125,6 +125,15 @@ def test_close_neighbours_do_not_stand_in_for_wrong_rows(chooser, kept):
     assert report["outputs"][0]["rel_l2"] == pytest.approx(0.01, rel=0.01)
 
 
+@pytest.mark.parametrize(("count", "width"), [(300, 1), (3000, 1), (3000, 4)])
+def test_among_many_close_rows_the_order_tells_which_pairs_are_real(count, width):
+    rows = randn(count, width)
+    kept = np.delete(rows, count // 3, 0)
+    sound = lists({"y": rows}, {"y": kept + randn(count - 1, width, scale=0.004)}, "NonZero", tolerance=0.01)
+    assert (sound["verdict"], sound["outputs"][0]["rel_l2"]) == ("pass", pytest.approx(0.004, rel=0.15))
+    assert lists({"y": rows}, {"y": randn(count - 1, width)}, "NonZero")["verdict"] == "fail"
+
+
 def test_one_ruined_list_is_not_hidden_by_many_sound_ones():
     batches = [detections(seed=seed) for seed in range(30)]
     report = lists(batches, [taken(batches[0], slice(5)), *batches[1:]], "NonZero")
