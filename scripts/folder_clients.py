@@ -81,7 +81,7 @@ from huggingface_hub import snapshot_download
 source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "model.safetensors"])
 with tempfile.TemporaryDirectory() as cache:
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-o", folder, "-c", cache]
-    subprocess.run([*builder, "-p", "fp32", "-e", "cpu", "--extra_options", "hf_token=false"], check=True)
+    subprocess.run([*builder, "-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"], check=True)
 """
 GENAI = """
 import onnxruntime_genai as genai
@@ -104,10 +104,10 @@ class Clients:
     environment: str
     scratch: Path
 
-    def original(self, name: str, recipe: str) -> Path:
+    def original(self, name: str, recipe: str, **values: object) -> Path:
         """A copy to work on."""
         if not (kept := self.home / "originals" / name).exists():
-            self._python(recipe, folder=self.scratch / "made")
+            self._python(recipe, folder=self.scratch / "made", **values)
             kept.parent.mkdir(exist_ok=True)
             shutil.move(self.scratch / "made", kept)
         return shutil.copytree(kept, self.scratch / name)
@@ -206,7 +206,7 @@ def optimum(clients: Clients) -> Iterator[Result]:
 
 
 def genai(clients: Clients) -> Iterator[Result]:
-    folder = clients.original("smollm2", SMOLLM2)
+    folder = clients.original("smollm2", SMOLLM2, precision="fp32")
     expected = clients.answer(GENAI, folder=folder)[0]
     globs: list[str] = []
     for what, notes in (("a float32 cache", 1), ("the flags that the note offers", 0)):
@@ -218,6 +218,15 @@ def genai(clients: Clients) -> Iterator[Result]:
             f"{what}: {'the same' if is_same else 'other'} tokens, {len(offers)} note(s)",
             is_same and len(offers) == notes,
         )
+
+    folder = clients.original("smollm2_int4", SMOLLM2, precision="int4")
+    (prompts := clients.scratch / "prompts.txt").write_text("\n".join(TEXTS))
+    report = bf16conv.convert_folder(folder, data=prompts, dtype="float16")
+    is_same = clients.answer(GENAI, folder=report.output)[0] == clients.answer(GENAI, folder=folder)[0]
+    yield (
+        f"int4: {report.verdict}, {'the same' if is_same else 'other'} tokens",
+        report.passed and is_same,
+    )
 
 
 CHECKS: dict[str, Callable[[Clients], Iterator[Result]]] = {

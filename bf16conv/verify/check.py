@@ -54,7 +54,7 @@ class Check:
         for data in request.data:
             if is_path(data) and user_code.file_of(data):
                 sources.append(from_function(str(data)))
-            elif raw := raw_data(data, column):
+            elif raw := raw_data(data, column, request.generate or 0):
                 sources.append(raw)
                 labels, files = labels or column, [*files, *raw.files()]
             else:

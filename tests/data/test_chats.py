@@ -54,6 +54,13 @@ def test_a_long_chat_keeps_its_end(tmp_path):
     assert "samples_cut_short" in codes(reported(tmp_path, "convert", folder, "--data", data)[1]["model"])
 
 
+def test_a_long_prompt_leaves_room_for_what_is_generated(tmp_path):
+    write_json(folder := chat_export(tmp_path / "export"), config={"n_positions": 128})
+    data = chats(tmp_path, [USER | {"content": "the " * 200}])
+    found = reported(tmp_path, "diff", folder, folder, "--data", data, "--generate", "6")[1]["model"]
+    assert (found["verdict"], found["generation"]["tokens"]) == ("pass", 6)
+
+
 @pytest.mark.parametrize(
     ("row", "cause"),
     [

@@ -248,6 +248,7 @@ def test_a_tables_text_is_kept_as_it_is(name, delimiter, quoting, folder, tmp_pa
         ['"Jaws" is a fine film', "bad", '"good"'],
         ["the", '"good', "bad", "film", 'good film"'],
         ['"good', "bad"],
+        ['"good"', 'a 5" film'],
         ['" good " , bad', "bad"],
     ],
 )

@@ -19,7 +19,7 @@ from bf16conv.support.errors import Error
 _WITH_COLUMNS = re.compile(rf"(.+(?:{'|'.join(map(re.escape, SUFFIXES))})):(.+)", re.IGNORECASE)
 
 
-def raw_data(data: object, labels: str | None) -> RawData | None:
+def raw_data(data: object, labels: str | None, room: int = 0) -> RawData | None:
     if not isinstance(data, str | os.PathLike):
         return None
     path = Path(data)
@@ -27,9 +27,9 @@ def raw_data(data: object, labels: str | None) -> RawData | None:
         columns = tuple(name.strip() for name in match[2].split(","))
         if len(columns) > 2 or not all(columns):
             raise Error(f"{path}: name one column, or two for a pair")
-        return TextFile(Path(match[1]), labels, columns)
+        return TextFile(Path(match[1]), labels, columns, room)
     if path.suffix.lower() in SUFFIXES and not os.path.isdir(path):
-        return TextFile(path, labels)
+        return TextFile(path, labels, room=room)
     files = [] if holds_arrays(path) or path.suffix.lower() in {".npy", ".npz"} else files_under(path)
     kinds = [kind(path, labels, found, tuple(files)) for kind in (Pictures, Sounds) if (found := kind.among(files))]
     if len(kinds) > 1:

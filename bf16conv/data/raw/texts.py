@@ -25,6 +25,7 @@ _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from)["']\s*:""")
 @dataclass(frozen=True)
 class TextFile(RawData):
     columns: tuple[str, ...] = ()  # if the user chose them
+    room: int = 0  # for the tokens that are to be generated
     kind: ClassVar[str] = "text"
 
     def files(self) -> list[Path]:
@@ -43,7 +44,8 @@ class TextFile(RawData):
             raise Error(f"{self.path}: holds text, and {model.label} needs more than tokens. It takes: {names}")
         if not window:
             raise Error(f"{self.path}: holds no text")
-        columns, tokens, count = self._text_columns(window, _takes_pairs(export.settings())), Tokens(model), 0
+        columns = self._text_columns(window, _takes_pairs(export.settings()))
+        tokens, count = Tokens(model, self.room), 0
         kind = "chat" if is_chat(window[0][1].get(columns[0])) else "text"
         named = () if self.path.suffix.lower() == ".txt" else tuple(columns)
         origin = Origin(self.path, kind, named, tokens.prompt if kind == "text" else "")

@@ -29,7 +29,7 @@ def takes_text(model: Model) -> bool:
 
 
 class Tokens:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, room: int = 0) -> None:
         export, self._decoder = Export.of(model), find_decoder(model)
         self._tokenizer, self._inputs = export.tokenizer(), {value.name: value for value in required_inputs(model)}
         ids = self._decoder.tokens if self._decoder else self._inputs["input_ids"]
@@ -43,6 +43,8 @@ class Tokens:
             *map(export.settings().get, ("max_position_embeddings", "n_positions")),
         )
         self._longest = min((n for n in limits if isinstance(n, int) and 0 < n < _NO_LIMIT), default=None)
+        if self._decoder and self._longest and room < self._longest:
+            self._longest -= room
         # Padding would change what a decoder generates, and what a model without a mask sees.
         pads = not self._decoder and "attention_mask" in self._inputs and self._tokenizer.pad_token_id is not None
         self._rows = BATCH if pads else 1
