@@ -1,5 +1,9 @@
 """Models for the tests of the page, and ways to read it."""
 
+import re
+import subprocess
+import zlib
+
 from helpers import between_matmuls, parse, randn, weight
 
 HOSTILE = "</script><script>console.error('ran')</script><img src=x>'"
@@ -38,6 +42,29 @@ def copied(page):
     page.click("#copy")
     page.wait_for_selector("#copy:has-text('Copied')")
     return page.evaluate("navigator.clipboard.readText()")
+
+
+def words_of(command):
+    """The arguments, as a real shell reads them."""
+    echoing = f'bf16conv() {{ printf "%s\\0" "$@"; }}; {command}'
+    return subprocess.run(echoing, shell=True, check=True, capture_output=True, text=True).stdout.split("\0")[:-1]
+
+
+def percents(text):
+    return [float(each) / 100 for each in re.findall(r"([\d.]+)%", text)]
+
+
+def printed(page, *selectors):
+    """Prints the page. For each selector, lists the sheets that hold its text, which is found by a colour."""
+    for number, selector in enumerate(selectors, 1):
+        colour = f"rgb({51 * number} 0 255)"
+        page.add_style_tag(content=f"{selector} {{ color: {colour} !important; fill: {colour} !important }}")
+    streams = re.findall(
+        rb"FlateDecode[^>]*>> stream\n(.*?)\nendstream", page.pdf(prefer_css_page_size=True), re.DOTALL
+    )
+    sheets = [drawn for drawn in map(zlib.decompress, streams) if b"\nBT\n" in drawn]
+    marks = (f".{2 * number} 0 1 rg".encode() for number in range(1, len(selectors) + 1))
+    return [[at for at, sheet in enumerate(sheets) if mark in sheet] for mark in marks]
 
 
 def facts(page, within="header"):

@@ -13,7 +13,7 @@ from bf16conv.support.diagnostics import Diagnostic, Verdict, verdict_of, worst_
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.verification import Verification
 
-Data = TypeVar("Data", "ReportData", "FolderData")
+Data = TypeVar("Data", bound="ReportData | FolderData")
 
 
 class NextStep(NamedTuple):
@@ -113,8 +113,6 @@ class FolderData:
 
 def saved_as(report: Data, flag: str, path: str) -> Data:
     """Makes the next step's command write the report at `path` again, or that would still tell of the old model."""
-    step = report.next_step
-    if not step or not step.command:
-        return report
-    renewing = step._replace(command=(*step.command, flag, path))
-    return replace(report, next_step=renewing)
+    if (step := report.next_step) and step.command:
+        return replace(report, next_step=step._replace(command=(*step.command, flag, path)))
+    return report

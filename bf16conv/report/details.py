@@ -10,9 +10,10 @@ from bf16conv.conversion.summary import ConversionSummary
 from bf16conv.report import task_wording, wording
 from bf16conv.report.console import print_table, say
 from bf16conv.report.data import ReportData
-from bf16conv.report.numbers import counted, percent
+from bf16conv.report.numbers import counted, how_far, percent
 from bf16conv.report.offers import offers
 from bf16conv.report.wording import measure_of, tuning_checks
+from bf16conv.search.summary import worst_batch_error
 
 _ROWS, _LISTED = 8, 5
 Item = TypeVar("Item")
@@ -46,6 +47,7 @@ def print_culprits(console: Console, report: ReportData) -> None:
         say(console, f"{compared}, and no node named{why}.")
         return
     place = "one step of the worst batch" if found.steps else "the worst batch"
+    place += f", which is {how_far(worst_batch_error(found))}"
     say(console, f"{compared}. Nodes to blame, by the error that each causes alone on {place}:", "bold")
     for culprit, flags, result in list(offers(report))[:_LISTED]:
         say(
@@ -91,10 +93,10 @@ def _tuning(console: Console, report: ReportData) -> None:
         say(console, line)
     if moved := tuning.moved:
         say(console, f"Kept in float32 by the search, the worst {min(len(moved), _LISTED)} of {len(moved)}:", "bold")
-        rows = [("not measured" if m.effect is None else percent(m.effect), percent(m.share), m.what) for m in moved]
-        print_table(console, ["error it added", "share of the work", "nodes"], rows[:_LISTED])
+        rows = [("not measured" if m.gain is None else percent(m.gain), percent(m.share), m.what) for m in moved]
+        print_table(console, ["share of the gain", "share of the work", "nodes"], rows[:_LISTED])
     if len(tuning.curve) > 1:
-        say(console, "The best plans that the search tried:", "bold")
+        say(console, f"The best of {counted(tuning.trials, 'trial')}, on the batches that the search used:", "bold")
         shown = [point for point in tuning.curve if point.chosen or point in _some(tuning.curve)]
         plans = [(percent(point.share), measure.figure(point.error), "chosen" * point.chosen) for point in shown]
         print_table(console, ["work in 16 bits", measure.name, ""], plans)

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from bf16conv.blame.culprits import Culprit
 from bf16conv.report.data import ReportData
-from bf16conv.report.numbers import how_far, percent
+from bf16conv.report.numbers import how_far
 from bf16conv.report.quoting import command_line
+from bf16conv.search.summary import worst_batch_error
 
 _HELPS = 0.9  # a fix must leave less than this share of the error before it
 _LARGE_ENOUGH = math.sqrt(1 - _HELPS**2)  # of the error, for a node's own to do that: errors add in squares
@@ -25,7 +26,7 @@ def offers(report: ReportData) -> Iterator[Offer]:
     if found.builds_up or report.verification.blames_the_runtime:
         yield from (Offer(culprit, [], "") for culprit in found.culprits)
         return
-    left = math.inf if found.crash else max((output.worst_rel_l2 or 0 for output in found.outputs), default=0)
+    left = worst_batch_error(found)
     offered: list[str] = []
     waiting: list[str] = []
     for culprit in found.culprits:
@@ -40,16 +41,12 @@ def offers(report: ReportData) -> Iterator[Offer]:
             yield Offer(culprit, own, "This was not tried.") if is_promising else Offer(culprit, [], "")
         elif after < _HELPS * left:
             flags = list(dict.fromkeys([*waiting, *own]))
-            yield Offer(culprit, flags, _result(after, undoes=culprit.undoes_conversion, with_others=bool(offered)))
+            start = "With the flags above too" if offered else "With that"
+            undoing = ", but only because that undoes the conversion" * culprit.undoes_conversion
+            change = f"{start}, the worst batch goes from {how_far(left)} to {how_far(after)}{undoing}."
+            yield Offer(culprit, flags, change)
             left, offered, waiting = after, offered + flags, []
         else:
             waiting += own
             still = "leaves the outputs broken" if math.isinf(after) else "does not help"
             yield Offer(culprit, [], f"Keeping just this node in float32 {still}.")
-
-
-def _result(after: float, *, undoes: bool, with_others: bool) -> str:
-    start = "With the flags above too, " if with_others else "With that, "
-    if undoes:
-        return f"{start}the error is {percent(after)}, but only because that undoes the conversion."
-    return f"{start}the outputs are {how_far(after)}."

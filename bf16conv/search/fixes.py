@@ -6,6 +6,7 @@ from dataclasses import replace
 from bf16conv.blame.culprits import Culprit
 from bf16conv.conversion.build import Candidate, build
 from bf16conv.ir.ops import HEAVY
+from bf16conv.search.summary import worst_batch_error
 from bf16conv.support import progress
 from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.verify.evaluator import Evaluator
@@ -39,7 +40,7 @@ def _with_fixes(checked: Verification, base: Candidate, evaluator: Evaluator) ->
             whole = evaluator.try_model(plan.model)
             if evaluator.judge(whole).is_accurate:
                 said.append(note(FIX_PASSES, keep_fp32=kept, rel_l2=whole.error, undoes=undoes))
-        return replace(culprit, rel_l2_after=after.error, undoes_conversion=undoes)
+        return replace(culprit, rel_l2_after=worst_batch_error(after), undoes_conversion=undoes)
 
     done: list[Culprit] = []
     for culprit in found.culprits[:_FIXED]:

@@ -9,6 +9,7 @@ from bf16conv.conversion.summary import MultiplyAdds
 from bf16conv.search.moves import Move
 from bf16conv.search.search import Search, Trial
 from bf16conv.support.diagnostics import Diagnostic
+from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.verification import Verification
 
 
@@ -59,6 +60,11 @@ class Attempt:
 
 
 Verify = Callable[[Candidate], Attempt]  # writes a draft and verifies that, or verifies in memory
+
+
+def worst_batch_error(found: Comparison) -> float:
+    """Culprits and their fixes are measured there, so the error of all the batches or steps is no match for them."""
+    return math.inf if found.crash else max((output.worst_rel_l2 or 0 for output in found.outputs), default=0)
 
 
 def list_moved(search: Search, chosen: Trial, shares: Mapping[Move, float]) -> tuple[Moved, ...]:

@@ -1,5 +1,6 @@
 """What the terminal shows by default, and the words that it uses."""
 
+import json
 import os
 import re
 import shlex
@@ -51,7 +52,7 @@ def test_notes_give_way_at_twelve_lines_and_the_cache_is_named():
     lines = printed(decoder(), *flags).splitlines()
     assert (lines[0].split()[0], len(lines)) == ("PASSED", 12)
     assert any("Inputs and outputs in float16: the key-value cache" in line for line in lines)
-    assert lines[-3].startswith("Synthetic inputs") and lines[-2].endswith("(-v shows 1 more note)")
+    assert lines[-2].startswith("Synthetic inputs") and lines[-2].endswith("more notes)")
     assert "the last wins" in printed(decoder(), *flags, "-v")
 
 
@@ -59,6 +60,16 @@ def test_a_failure_has_one_figure_for_its_error_and_one_next_step_in_percent():
     text = printed(mlp(), "--data", "x.npz", "--tolerance", "0.009%")
     assert len(set(re.findall(r"(?:error is|Error:) (\S+%)", text))) == 1
     assert (text.count("Next step"), text.split()[-3:]) == (1, ["--tolerance", "0.009%", "--tune"])
+
+
+def test_a_note_that_asks_for_no_action_needs_v():
+    model = between_matmuls("b = HardSigmoid (a)")
+    flags = ("--data", "x.npz", "--target", "ort-cuda", "--dtype", "float16", "--force-narrow", "*", "--json", "r.json")
+    text = printed(model, *flags)
+    (note,) = (
+        d["text"] for d in json.loads(Path("r.json").read_text())["diagnostics"] if d["code"] == "rests_on_reading"
+    )
+    assert (note in text, "more note" in text, note in printed(model, *flags, "-v")) == (False, False, True)
 
 
 def test_a_narrow_miss_shows_the_digits_that_miss():
@@ -98,7 +109,8 @@ def test_a_log_gets_a_few_lines_of_progress_in_ten_minutes(monkeypatch, capsys):
         for now[0] in range(600):
             progress.advance("Trying plans", now[0], 600)
     assert capsys.readouterr().err.splitlines() == [
-        f"Trying plans: {waited / 600:.0%} ({waited} s)" for waited in (10, 30, 90, 270)
+        f"Trying plans: {waited / 600:.0%} ({waited} s, about {600 - waited} s left)"
+        for waited in (10, 20, 40, *range(80, 600, 60))
     ]
 
 

@@ -2,14 +2,14 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from decoders import decoder
+from exports import embedder, text_export
 from helpers import carelessly, cli, compared, mlp, randn, saved
-from pages import DATA, copied, drifting, facts, fragile
+from pages import DATA, copied, drifting, facts, fragile, words_of
 
 import bf16conv
 
@@ -22,7 +22,16 @@ def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, m
     monkeypatch.chdir(tmp_path)
     saved(fragile(), Path("my model.onnx"))
     np.savez("my data.npz", x=randn(4, 32))
-    checking = ["--data", "my data.npz", "--tolerance", "0.03", "--target", "openvino,INFERENCE_PRECISION_HINT=f32"]
+    checking = [
+        "--data",
+        "my data.npz",
+        "--json",
+        "r.json",
+        "--tolerance",
+        "0.03",
+        "--target",
+        "openvino,INFERENCE_PRECISION_HINT=f32",
+    ]
     done = cli("convert", "my model.onnx", "-o", "out.onnx", *checking, *flags, "--html", "r.html")
     assert done.exit_code == 1
 
@@ -35,10 +44,45 @@ def test_the_copied_command_mends_the_model(flags, mends_with, show, tmp_path, m
     command = copied(page)
     assert mends_with in command
     assert command in done.stdout
-    echoing = f'bf16conv() {{ printf "%s\\0" "$@"; }}; {command}'  # a real shell reads the words
-    words = subprocess.run(echoing, shell=True, check=True, capture_output=True, text=True).stdout.split("\0")[:-1]
-    assert cli(*words).exit_code == 0
+    assert cli(*words_of(command)).exit_code == 0
     assert error() < min(before / 5, 0.03)
+    assert show(tmp_path / "r.html").inner_text("h1").startswith("Passed")
+    assert json.loads(Path("r.json").read_text())["verdict"] != "fail"
+
+
+def test_the_command_renews_a_report_that_a_program_saved(show, tmp_path):
+    path, page = saved(mlp(), tmp_path / "m.onnx"), tmp_path / "my report.html"
+    np.savez(data := tmp_path / "x.npz", **DATA)
+    report = bf16conv.diff(path, bf16conv.convert(path), data=data, tolerance=0.003)
+    report.save_html(page)
+    report.save_json(as_json := tmp_path / "r.json")
+    assert json.loads(as_json.read_text())["next_step"]["command"][-2:] == [
+        "--json",
+        str(as_json),
+    ]
+    assert cli(*words_of(copied(show(page)))).exit_code == 0
+    assert show(page).inner_text("h1").startswith("Passed")
+
+
+def test_the_banner_names_the_data(show, tmp_path):
+    np.savez(path := tmp_path / "x.npz", **DATA)
+    assert facts(show(bf16conv.diff(mlp(), mlp(), data=path)))["Data"] == str(path)
+    assert "Data" not in facts(show(bf16conv.diff(mlp(), mlp())))
+    (texts := tmp_path / "a.csv").write_text("id,body\n" + "x,good\n" * 11)
+    said = facts(show(bf16conv.convert_folder(text_export(tmp_path / "export", embedder()), data=texts)))
+    assert "11 texts from the column 'body'" in said["Data"] and "11 texts" not in said.get("Notes", "")
+
+
+def test_webgpu_is_said_to_mean_a_browser_once(show):
+    result = bf16conv.convert(mlp(), target="ort-webgpu")
+    for converted in (result, result.model):  # with and without the list of runtimes
+        assert show(bf16conv.diff(mlp(), converted)).inner_text("header").count("in a browser") == 1
+
+
+def test_the_tolerance_that_it_meets_is_no_condition(show):
+    assert "--tolerance" not in show(compared([[1.0]], [[1.0]])).inner_text("body")
+    text = show(compared([[1.0]], [[1.00123]])).inner_text("main")
+    assert "The tightest limit that it meets is --tolerance 0.13%" in text
 
 
 def test_the_command_after_a_diff_leaves_the_other_tools_model_alone(tmp_path):

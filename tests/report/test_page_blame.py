@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import compared, mlp
-from pages import NETWORK, drifting
+from decoders import decoder
+from helpers import compared, mlp, randn, rounded
+from pages import NETWORK, column, drifting, percents
 
 import bf16conv
 from bf16conv.blame.culprits import Culprit
@@ -34,6 +35,49 @@ def test_the_keyboard_and_a_culprit_lead_the_same_way(long_report, show):
     assert node in page.inner_text(f"{NETWORK} .readout")
     page.locator("[data-to-row]").first.press("Enter")
     assert page.evaluate("document.activeElement.cells[1].textContent") == node
+
+
+def test_the_chart_leaves_the_browsers_keys_alone(long_report, show):
+    page = show(long_report)
+    page.evaluate("addEventListener('keydown', event => { window.taken = event.defaultPrevented })")
+    page.focus(NETWORK)
+    for keys, is_taken in {"ArrowRight": True, "Alt+ArrowRight": False, "Control+Home": False}.items():
+        page.keyboard.press(keys)
+        assert page.evaluate("taken") is is_taken
+
+
+@pytest.fixture(scope="module")
+def uneven():
+    """A model whose worst batch is far worse than all together, since its other one is large and nearly exact."""
+    model, data = mlp(), [{"x": randn(1, 32)}, {"x": np.eye(32, dtype="f") * 1024}]
+    for each in model.graph.initializer:
+        each.raw_data = rounded(np.frombuffer(each.raw_data, "f")).tobytes()
+    return model, data, bf16conv.diff(model, bf16conv.convert(model), data=data, layers=True)
+
+
+def test_a_fix_is_set_against_the_batch_that_it_ran_on(uneven, show):
+    model, data, report = uneven
+    page, (output,) = show(report), report.outputs
+    assert output.worst_rel_l2 > 1.5 * output.rel_l2
+    fix = page.locator(".fix:has(.flags)").first
+    kept = fix.locator(".flags").inner_text().split()[1::2]
+    (after,) = bf16conv.diff(model, bf16conv.convert(model, keep_fp32=kept), data=data[:1]).outputs
+    assert percents(fix.inner_text()) == pytest.approx([output.worst_rel_l2, after.rel_l2], rel=0.01)
+    assert percents(page.inner_text(".blame > p")) == pytest.approx([output.worst_rel_l2], rel=0.01)
+
+
+def test_a_decoders_fix_is_of_its_worst_step_before_and_after():
+    report = bf16conv.diff(decoder(), bf16conv.convert(decoder()), layers=True)
+    first = report.culprits[0]
+    after = bf16conv.diff(decoder(), bf16conv.convert(decoder(), keep_fp32=first.keep_fp32))
+    assert first.rel_l2_after == pytest.approx(max(output.worst_rel_l2 for output in after.outputs))
+
+
+def test_a_nodes_error_alone_is_not_said_to_be_a_part_of_its_error(uneven, show):
+    page = show(uneven[2])
+    assert percents(column(page, "local_rel_l2")[0]) > percents(column(page, "rel_l2")[0])
+    said = page.inner_text(".tensors > p")
+    assert "worst batch" in said and "can be the larger" in said and "includes" not in said
 
 
 def test_a_histogram_counts_every_value(show):
@@ -101,8 +145,8 @@ def test_only_fixes_that_help_are_offered(show_culprits):
     page = show_culprits((0.09, 0.099), (0.09, 0.04), (0.03, 0.01), (0.008, None), (0.001, None))
     assert page.locator(".fix").all_inner_texts() == [
         "Keeping just this node in float32 does not help.",
-        "--keep-fp32 a --keep-fp32 b With that, the outputs are 4% off.",
-        "--keep-fp32 c With the flags above too, the outputs are 1% off.",
+        "--keep-fp32 a --keep-fp32 b With that, the worst batch goes from 10% off to 4% off.",
+        "--keep-fp32 c With the flags above too, the worst batch goes from 4% off to 1% off.",
         "--keep-fp32 d This was not tried.",
     ]
 

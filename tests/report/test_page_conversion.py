@@ -1,11 +1,12 @@
 """What the page says of a conversion, in a real browser: tuning, float16's ranges, and the nodes kept in float32."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
-from helpers import parse, precisions, weight
-from pages import DATA, cells, column, facts
+from helpers import parse, precisions, randn, weight
+from pages import DATA, cells, column, facts, percents
 
 import bf16conv
 
@@ -16,13 +17,43 @@ def chain(length, width):
     return parse(f"(float[4, {width}] h0) => (float[4, {width}] h{length}) {{ {nodes} }}", **weights)
 
 
-def test_the_tuning_table_sorts_by_number_and_the_chosen_plan_is_marked(show):
-    page = show(bf16conv.tune(chain(14, 32), tolerance=0.005).report)
+@pytest.fixture(scope="module")
+def tuned_chain():
+    """Its report, and the error without tuning."""
+    model, data = chain(14, 32), [{"h0": randn(4, 32, seed=seed)} for seed in range(4)]
+    plain = bf16conv.diff(model, bf16conv.convert(model), data=data)
+    return bf16conv.tune(model, data=data, tolerance=0.004).report, plain.outputs[0].rel_l2
+
+
+def test_a_tuned_page_gives_the_error_before_and_after_on_the_same_batches(tuned_chain, show):
+    report, before = tuned_chain
+    page, both = show(report), pytest.approx([before, report.outputs[0].rel_l2], rel=0.01)
+    assert percents(facts(page)["Tuned"]) == both
+    assert percents(facts(page, ".tuning")["Gain"]) == both
+    assert report.to_dict()["tuning"]["error_before"] == pytest.approx(before)
+
+
+def test_the_moves_share_out_the_whole_gain_and_no_more(tuned_chain, show):
+    page = show(tuned_chain[0])
+    page.evaluate("document.querySelector('details').open = true")
+    assert sum(percents(row[1])[0] for row in cells(page, "#moved")) == pytest.approx(1, abs=1e-3)
+
+
+def test_the_chart_says_how_many_trials_it_leaves_out(tuned_chain, show):
+    content = tuned_chain[0]._data  # noqa: SLF001
+    trials = content.tuning.trials + 5  # that others beat
+    page = show(replace(tuned_chain[0], _data=replace(content, tuning=replace(content.tuning, trials=trials))))
+    drawn = page.locator("[data-chart=plans] .dot").count()
+    assert re.findall(r"(\d+) trials, (\d+) are", page.inner_text(".tuning figcaption")) == [(str(trials), str(drawn))]
+
+
+def test_the_tuning_table_sorts_by_number_and_the_chosen_plan_is_marked(tuned_chain, show):
+    page = show(tuned_chain[0])
     page.evaluate("document.querySelector('details').open = true")
     numbers = [int(text.split()[0][1:]) for text in page.locator("#moved td:first-child").all_inner_texts()]
     assert numbers == sorted(numbers)
     assert min(numbers) < 10 <= max(numbers)
-    page.click("#moved th:has-text('Error it added')")
+    page.click("#moved th:has-text('Share of the gain')")
     errors = [float(text[:-1]) for text in page.locator("#moved td:nth-child(2)").all_inner_texts()]
     assert errors == sorted(errors, reverse=True) != sorted(errors)
     page.locator(".chosen").hover(force=True)
@@ -84,6 +115,21 @@ def test_the_ranges_say_how_near_float16_is_to_overflow_and_what_was_done(large,
     assert {row[0]: row[2] for row in cells(page, ".ranges .kept")}["shared (MatMul)"] == "it would overflow"
     assert "square" not in page.inner_text(".ranges")
     assert "Not listed: 3 tensors beyond 65,504" in page.inner_text(".ranges")
+
+
+@pytest.mark.parametrize(("factor", "overflows"), [(60_000, True), (10_000, False)])
+def test_the_banner_says_if_it_would_have_overflowed_and_the_counts_agree(factor, overflows, show):
+    """The largest tensor is made by one of the last ops, which is another reason to keep it."""
+    text = """(float[4, 32] x) => (float[4, 32] y) {
+        a = MatMul (x, w)  h = MatMul (a, big)  [it] s = Add (h, a)  n = LayerNormalization (s, g)  y = Mul (n, g) }"""
+    model = parse(text, w=(w := weight(32, 32)), big=factor * w, g=randn(32))
+    page = show(bf16conv.diff(model, bf16conv.convert(model, dtype="float16", data=DATA), data=DATA, layers=True))
+    said, peak = facts(page)["Overflow"], abs(DATA["x"] @ w @ (factor * w)).max()
+    assert said.startswith("It would have overflowed") is overflows is bool(peak > 65504)
+    assert float(re.search(r"reaches (\S+),", said)[1].replace(",", "")) == pytest.approx(peak, rel=0.25)
+    assert said in page.inner_text(".ranges")
+    assert [row[0] for row in cells(page, ".ranges .kept")] == ["it (Add)"] and "1 tensor kept in float32" in said
+    assert "1 node: makes a tensor measured" in facts(page, ".conversion")["Kept float32"]
 
 
 def test_a_forced_node_that_overflows_is_not_said_to_be_safe(show):

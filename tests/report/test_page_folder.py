@@ -1,9 +1,11 @@
 """A folder's page, in a real browser."""
 
+import re
+
 import onnx
 import pytest
-from helpers import mlp, saved
-from pages import NETWORK, cells, copied, drifting, facts, fragile, is_in_view
+from helpers import between_matmuls, mlp, saved
+from pages import NETWORK, cells, copied, drifting, facts, fragile, is_in_view, long_model, printed
 
 import bf16conv
 
@@ -44,6 +46,44 @@ def test_the_banner_speaks_for_all_the_models(written, show):
     assert len(findings["c_bad.onnx"]) > 1
     assert set(problems) == {f"{name}: {finding}" for name, each in findings.items() for finding in each}
     assert copied(page).startswith(f"bf16conv convert {folder} ")
+
+
+def test_each_model_that_does_not_load_is_named_with_its_own_obstacle(show, tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    unsigned = between_matmuls("u = Cast <to = 12> (a)  b = Cast <to = 1> (u)")
+    unique = between_matmuls("u = Unique (a)  m = ReduceMax (u)  b = Add (a, m)")
+    for name, model in {"fine": mlp(), "unsigned": unsigned, "unique": unique}.items():
+        saved(model, folder / f"{name}.onnx")
+    page = show(bf16conv.convert_folder(folder, tolerance=0.5))
+    said = facts(page)
+    assert re.findall(r"TensorRT \(for (\S+): has no (\w+)", said["Not on"]) == [
+        ("unique.onnx", "Unique"),
+        ("unsigned.onnx", "uint32"),
+    ]
+    assert "TensorRT" not in said["Should load on"] and "Loads on" not in said  # none was tried
+    for name in ("fine", "unsigned", "unique"):
+        own = facts(page, f".banner:has(h2:has-text('{name}.onnx'))")
+        assert ("TensorRT" in own["Not on"], "TensorRT" in own["Should load on"]) == (name != "fine", name == "fine")
+
+
+def test_a_model_says_where_it_does_not_load_even_if_no_other_does(written, show):
+    page = show(written[1])
+    assert "ARM64" in facts(page, "#model-3 .banner")["Not on"]
+
+
+def test_no_models_own_command_writes_over_the_folders_reports(written):
+    found = written[1].to_dict()
+    assert found["next_step"] and not any(model["next_step"] for model in found["models"])
+
+
+def test_every_models_findings_are_printed_before_the_long_tables(show, tmp_path):
+    (folder := tmp_path / "export").mkdir()
+    for name in "ab":
+        saved(long_model(60), folder / f"{name}.onnx")
+    page = show(bf16conv.convert_folder(folder, tolerance=1e-5, layers=True))
+    banners, rows = printed(page, ".banner h2", "td.op")
+    assert len(banners) == 2 and len(rows) > 2 and banners[-1] <= rows[0]
+    assert page.locator(".tensors h2").all_inner_texts() == ["Nodes of a.onnx", "Nodes of b.onnx"]
 
 
 def test_a_model_has_a_way_back_to_the_list(written, show):

@@ -1,10 +1,10 @@
 """The page on a phone, on paper, in the dark and in a notebook."""
 
 import json
-import re
-import zlib
 
-from pages import is_in_view, long_model
+import numpy as np
+from helpers import compared, parse, randn
+from pages import NETWORK, is_in_view, long_model, printed
 
 import bf16conv
 
@@ -16,6 +16,34 @@ def test_the_flags_are_within_reach_on_a_phone(long_report, show):
     assert len(boxes) > 2
     assert all(box["x"] >= 0 and box["x"] + box["width"] <= 360 for box in boxes)
     assert "\n" not in "".join(page.locator(".flags").all_inner_texts())
+
+
+def test_no_line_breaks_inside_a_flag(long_report, show):
+    broken = """places => places.flatMap(place => {
+        const texts = document.createTreeWalker(place, NodeFilter.SHOW_TEXT), range = new Range(), found = [];
+        while (texts.nextNode()) for (const flag of texts.currentNode.data.matchAll(/(--|ort-)[\\w-]+/g)) {
+            range.setStart(texts.currentNode, flag.index);
+            range.setEnd(texts.currentNode, flag.index + flag[0].length);
+            if (range.getClientRects().length > 1) found.push(flag[0]);
+        }
+        return found;
+    })"""
+    page = show(long_report)
+    assert page.inner_text("#command").count(" --") > 1
+    for width in range(320, 420, 14):
+        page.set_viewport_size({"width": width, "height": 720})
+        assert page.locator("header, .culprits").evaluate_all(broken) == []
+
+
+def test_every_figure_of_an_output_is_in_view_on_a_phone_with_its_label(show):
+    model = parse("(float[4, 32] x) => (float[4, 32] probabilities) { probabilities = Softmax (x) }")
+    data = [{"x": randn(4, 32, seed=seed)} for seed in range(2)]
+    page = show(bf16conv.diff(model, bf16conv.convert(model, force_narrow="*"), data=data), width=360)
+    figures = page.locator(".outputs td.figure")
+    boxes = np.array([[box["x"], box["x"] + box["width"]] for box in (each.bounding_box() for each in figures.all())])
+    assert len(boxes) > 6 and boxes.min() >= 0 and boxes.max() <= 360
+    labels = figures.evaluate_all("cells => cells.map(cell => getComputedStyle(cell, '::before').content)")
+    assert "error" in labels[0] and "worst batch" in labels[-1]
 
 
 def test_a_rows_error_is_beside_its_name_on_a_phone(long_report, show):
@@ -37,11 +65,26 @@ def test_printing_shows_all_rows_and_flags(long_report, show):
 
 def test_the_headings_are_printed_on_every_sheet(show):
     page = show(bf16conv.diff(model := long_model(80), model, layers=True))
-    page.add_style_tag(content="th.op button { color: #f0f }  td.op { color: #0ff }")  # to find them in the PDF
-    streams = re.findall(rb"FlateDecode[^>]*>> stream\n(.*?)\nendstream", page.pdf(), re.DOTALL)
-    sheets = [drawn for drawn in map(zlib.decompress, streams) if b"0 1 1 rg" in drawn]
-    assert len(sheets) > 1
-    assert all(b"1 0 1 rg" in sheet for sheet in sheets)
+    headings, rows = printed(page, "th.op button", "td.op")
+    assert len(rows) > 1 and headings == rows
+
+
+def test_a_caption_is_printed_with_its_chart(show):
+    report = compared([randn(4, 8)], [randn(4, 8, seed=1)], layers=True)
+    for height in range(330, 700, 120):  # so that each of them comes to a sheet's end
+        page = show(report)
+        page.add_style_tag(content=f"header {{ height: {height}px }} .tensors {{ display: none }}")
+        caption, bars, legend, line = printed(page, "figcaption *", "figure text", ".legend *", f"{NETWORK} text")
+        assert (caption, legend) == (bars, line) and len(caption) == len(legend) == 1
+
+
+def test_small_print_is_no_larger_than_the_figures_on_paper(long_report, show):
+    page = show(long_report)
+    page.emulate_media(media="print")
+    sizes = "found => [found, found.parentNode].map(each => parseFloat(getComputedStyle(each).fontSize))"
+    for small in ("#nodes small", ".culprits code"):
+        own, around = page.locator(small).first.evaluate(sizes)
+        assert own <= around
 
 
 def test_the_page_follows_the_colour_scheme(long_report, show):

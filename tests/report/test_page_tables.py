@@ -1,6 +1,7 @@
 """The tables of outputs and of nodes, in a real browser: searching, sorting and getting around."""
 
 import numpy as np
+import pytest
 from helpers import compared, parse, weight
 from pages import HOSTILE, NETWORK, column, is_in_view, long_model
 from playwright.sync_api import expect
@@ -47,6 +48,44 @@ def test_searching_and_sorting(long_report, show):
     page.fill("#search", "matmul")
     assert set(column(page, "node")) == {"last", HOSTILE}
     assert all(column(page, "reason"))
+
+
+@pytest.fixture(scope="module")
+def named():
+    """Its reasons say "multiplies" and "16 bits"."""
+    text = """(float[4, 32] x) => (float[4, 32] y) {
+        a = MatMul (x, w)  b = Mul (a, a)  c = Relu (b)  d = Relu (c)  y = MatMul (d, w) }"""
+    model = parse(text, w=weight(32, 32))
+    for node, name in zip(model.graph.node, ("MatMul.0", "Mul.160", "Relu.16", "Relu.8", "MatMul.1"), strict=True):
+        node.name = f"p2o.{name}"
+    return bf16conv.diff(model, bf16conv.convert(model), layers=True)
+
+
+def found_by(page, query):
+    page.fill("#search", query)
+    return [int(number) for number in column(page, "number")]
+
+
+def test_an_op_or_a_number_is_not_found_inside_another_word(named, show):
+    page = show(named)
+    assert "multiplies" in column(page, "reason")[0] and "16" in column(page, "reason")[0]
+    expected = {"Mul": [2], "16": [3], "matm": [1, 5], "multiplies": [1, 5], "relu 8": [4], "where 16 bits sa": [1, 5]}
+    assert {query: found_by(page, query) for query in expected} == expected
+
+
+def test_a_node_is_found_by_the_text_that_the_page_prints(named, show):
+    page = show(named)
+    for query in ("#4 p2o.Relu.8", "'p2o.Relu.8'", '"p2o.Relu.8":', "“p2o.Relu.8”", "--keep-fp32 id:p2o.Relu.8"):
+        assert found_by(page, query) == [4], query
+    page.focus(NETWORK)
+    page.keyboard.press("End")
+    assert found_by(page, page.inner_text(f"{NETWORK} .readout")) == [5]
+    culprit = page.locator(".culprits li p").first
+    text, row = (
+        culprit.inner_text().partition(" Show")[0],
+        culprit.locator("[data-to-row]").get_attribute("data-to-row"),
+    )
+    assert found_by(page, text) == [int(row)]
 
 
 def test_every_reason_that_the_page_prints_can_be_searched_for(show):

@@ -13,6 +13,7 @@ from bf16conv.report.numbers import counted, percent
 from bf16conv.report.offers import offers
 from bf16conv.report.page import banner, figures
 from bf16conv.report.quoting import command_line
+from bf16conv.search.summary import worst_batch_error
 
 
 def render(report: ReportData | FolderData) -> str:
@@ -27,7 +28,7 @@ def render(report: ReportData | FolderData) -> str:
     environment.tests["finite"] = math.isfinite
     modules = (banner, figures, numbers, task_wording, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
-    environment.globals |= {"offers": offers, "command_line": command_line}
+    environment.globals |= {"offers": offers, "worst_batch_error": worst_batch_error, "command_line": command_line}
     is_folder = isinstance(report, FolderData)
     return environment.get_template("page.html.jinja").render(report=report, is_folder=is_folder)
 
@@ -39,7 +40,6 @@ def render_framed(report: ReportData | FolderData) -> str:
 
 
 def _with_flags(text: str) -> Markup:
-    """A line must not break inside a flag, as it may at any hyphen."""
-    return Markup(
-        re.sub(r"(?<!\S)--[a-z][a-z0-9-]{,20}(?![\w-])", r'<code class="flag">\g<0></code>', str(escape(text)))
-    )
+    """A line must not break inside a flag or a target's name, as it may at any hyphen."""
+    flag = r"(?<![^\s(])(--|ort-)[a-z][a-z0-9-]{,20}(?![\w-])"
+    return Markup(re.sub(flag, r'<code class="flag">\g<0></code>', str(escape(text))))

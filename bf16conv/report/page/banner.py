@@ -6,6 +6,7 @@ from typing import NamedTuple
 from bf16conv.report import wording
 from bf16conv.report.data import FolderData, ReportData
 from bf16conv.report.facts import (
+    LOADS,
     Facts,
     Style,
     list_facts,
@@ -21,7 +22,7 @@ from bf16conv.report.sentences import sentence
 
 HEADLINES = {"fail": "Failed", "unverified": "Unverified", "warn": "Passed with warnings", "pass": "Passed"}
 _STYLE = Style(full=True, titles=True)
-_IN_THE_LIST = {"Error", "Size"}
+_SAID_APART = {"Error", "Size", *LOADS}  # in a folder
 
 
 class Entry(NamedTuple):
@@ -66,8 +67,8 @@ def facts(report: ReportData | FolderData) -> Facts:
         return _of_one(report)
     loads, said = list_loads(report.all, _STYLE, list(report.models)), defaultdict[tuple[str, str], list[str]](list)
     for each in entries(report):
-        for heading, lines in _of_one(each.report, loads=False).items():
-            for line in dict.fromkeys(lines) if heading not in _IN_THE_LIST else ():
+        for heading, lines in _of_one(each.report).items():
+            for line in dict.fromkeys(lines) if heading not in _SAID_APART else ():
                 said[heading, line].append(each.name)
     found = defaultdict[str, list[str]](list)
     for (heading, line), names in said.items():
@@ -77,8 +78,12 @@ def facts(report: ReportData | FolderData) -> Facts:
 
 
 def own_facts(report: ReportData, shared: Facts) -> Facts:
-    """Gives one model's facts, less those that the folder's banner gives in the same words."""
-    return {heading: lines for heading, lines in _of_one(report).items() if lines != shared.get(heading)}
+    """Gives one model's facts, less the lines that hold for the whole folder. Where it loads is always said."""
+    found = {
+        heading: [line for line in lines if heading in LOADS or line not in shared.get(heading, ())]
+        for heading, lines in _of_one(report).items()
+    }
+    return {heading: lines for heading, lines in found.items() if lines}
 
 
 def entries(folder: FolderData) -> list[Entry]:
@@ -96,9 +101,12 @@ def tally(folder: FolderData) -> str:
     return f"{counted(len(verdicts), 'model')}: {', '.join(counts)}."
 
 
-def _of_one(report: ReportData, *, loads: bool = True) -> Facts:
+def _of_one(report: ReportData) -> Facts:
     found, checked = list_facts(report, _STYLE), report.verification
     if report.comparison.outputs:
+        if not checked.synthetic:
+            read = report.said("data_read")
+            found["Data"] = [", ".join(checked.data) or "Batches from a program", *([sentence(read)] if read else [])]
         found["Evidence"] = [f"Compared with the original {wording.basis(checked)}."]
         if checked.machine and checked.machine.how == "emulated":
             found["Evidence"].append(
@@ -109,5 +117,5 @@ def _of_one(report: ReportData, *, loads: bool = True) -> Facts:
         for dtype, result, error, share, size, hardware in types[1]:
             faster = f" It is faster on {hardware}." * (hardware != "-")
             found["Type"].append(f"{dtype} {result}: error {error}, {share} of the work, {size}.{faster}")
-    notes = list_notes([report])
-    return found | (list_loads([report], _STYLE) if loads else {}) | ({"Notes": notes} if notes else {})
+    notes = list_notes([report], but=["data_read"])
+    return found | list_loads([report], _STYLE) | ({"Notes": notes} if notes else {})

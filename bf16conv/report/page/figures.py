@@ -11,7 +11,7 @@ from bf16conv.report import numbers
 from bf16conv.report.data import ReportData
 from bf16conv.report.numbers import counted, number, percent
 from bf16conv.report.sentences import sentence
-from bf16conv.report.wording import measure_of, tuning_checks
+from bf16conv.report.wording import measure_of, tuning_checks, tuning_gain
 from bf16conv.search.summary import Moved
 
 _HISTOGRAMS = 12
@@ -21,7 +21,7 @@ _COLUMNS = {
     "op": "Op",
     "precision": "Type",
     "rel_l2": "Error",
-    "local_rel_l2": "Own error",
+    "local_rel_l2": "Error alone",
     "max_abs": "Max abs",
     "original": "Original",
     "converted": "Converted",
@@ -132,6 +132,7 @@ def tuning_facts(report: ReportData) -> dict[str, list[str]]:
     assert report.tuning
     found = {
         "Outcome": [sentence(report.tuning.outcome)],
+        "Gain": [*filter(None, [tuning_gain(report)])],
         "Cost": [*_cost(report)],
         "Checked": [*tuning_checks(report)],
     }

@@ -51,6 +51,7 @@ class Plot {
       choose(points[this.index]);
     });
     host.addEventListener("keydown", event => {
+      if (event.altKey || event.ctrlKey || event.metaKey) return;  // the browser's, such as Back
       const leap = Math.ceil(points.length / 20);
       const move = {ArrowRight: 1, ArrowLeft: -1, PageDown: leap, PageUp: -leap, End: Infinity, Home: -Infinity}[event.key];
       if (move) this.point(Math.min(Math.max(this.index + move, 0), points.length - 1));

@@ -48,6 +48,7 @@ class TensorTable {
     Object.assign(this, {section, rows, search: find("input"), body: find("tbody"), isPrinting: false, onChange: () => {}});
     this.headers = [...section.querySelectorAll("th")];
     this.precisions = new Set(["float32", "bfloat16", "float16", ...rows.map(row => row.precision)]);
+    this.ops = new Set(rows.map(row => row.op.toLowerCase()));
     this.search.addEventListener("input", () => this.change({query: this.search.value, first: 0}));
     this.onClick(".previous", () => ({first: this.view.first - PAGE}));
     this.onClick(".next", () => ({first: this.view.first + PAGE}));
@@ -77,14 +78,21 @@ class TensorTable {
     this.onChange();
   }
 
-  // Most reasons mention float32, so a word that names a type is looked for in that column alone,
-  // unless it is part of a phrase from the reason.
+  // A type, an op or a number is not looked for in the reasons, nearly all of which mention one, nor inside a longer word.
+  has(row, word) {
+    const [node, tensor, op] = [row.node, row.tensor, row.op].map(text => text.toLowerCase());
+    if (word === node || word === tensor) return true;
+    if (this.precisions.has(word)) return row.precision === word;
+    if (this.ops.has(word)) return op === word || node.split(/[^a-z]+/).includes(word);
+    if (/^#[\d,]+$/.test(word)) return row.number === rowNumber(word);
+    if (/^\d+$/.test(word)) return `${node} ${tensor}`.split(/\D+/).includes(word);
+    return [node, tensor, op, row.precision].some(text => text.includes(word)) || termsOf(row.reason).includes(word);
+  }
+
   found({query, key, sign}) {
-    const words = wordsOf(query), phrase = words.join(" "), number = Number(/^#?(\d+)$/.exec(phrase.replaceAll(",", ""))?.[1]);
-    const has = (row, word) => this.precisions.has(word)
-      ? row.precision === word
-      : [row.node, row.op, row.tensor, row.precision, row.reason].some(text => text.toLowerCase().includes(word));
-    const matches = row => words.every(word => has(row, word)) || words.length > 1 && wordsOf(row.reason).join(" ").includes(phrase);
+    const terms = termsOf(query), phrase = terms.join(" "), number = rowNumber(phrase);
+    const hasPhrase = row => terms.length > 1 && ` ${termsOf(row.reason).join(" ")}`.includes(` ${phrase}`);
+    const matches = row => terms.every(term => this.has(row, term)) || hasPhrase(row);
     const value = row => row[key]?.peak ?? row[key] ?? -1;
     const order = (a, b) => typeof a === "string" ? naturally(a, b) : a - b;
     const found = this.rows.filter(row => row.number !== number && matches(row));
@@ -93,7 +101,7 @@ class TensorTable {
   }
 
   show(view) {
-    const {query, key, sign, showsAll} = this.view = view, found = this.found(view), words = wordsOf(query);
+    const {query, key, sign, showsAll} = this.view = view, found = this.found(view), words = termsOf(query);
     const first = this.isPrinting ? 0 : view.first, shown = showsAll || this.isPrinting ? found : found.slice(first, first + PAGE);
     const rest = found.length - first - shown.length, each = selector => this.section.querySelectorAll(selector);
     if (this.search.value !== query) this.search.value = query;
@@ -142,8 +150,14 @@ class TensorTable {
   }
 }
 
-function wordsOf(text) {
-  return text.toLowerCase().split(/\s+/).filter(Boolean);
+// The words of a text, less what the page prints around a name: quotes, brackets, a figure, a flag or a count.
+function termsOf(text) {
+  const bare = text.toLowerCase().replace(/(?<!\S)(<?[\d.,]+% from|<?[\d.,]+%|alone$|--keep-fp32|[\d,]+ nodes?:)(?!\S)/g, "");
+  return bare.split(/\s+/).map(word => word.replace(/^['"`‘“(]*(id:)?|['"`’”),.:;]+$/g, "")).filter(Boolean);
+}
+
+function rowNumber(text) {
+  return Number(/^#?(\d+)$/.exec(text.replaceAll(",", ""))?.[1]);
 }
 
 // Where the node's name does not tell its rows apart, or does not show why the row was found.
