@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from bf16conv.api.functions import Session, convert, convert_folder, diff, run, tune
-    from bf16conv.api.reports import FolderReport, Report
+    from bf16conv.api.functions import Session, convert, convert_folder, convert_project, diff, run, tune
+    from bf16conv.api.reports import FolderReport, ProjectReport, Report
     from bf16conv.api.results import Conversion, Tuning
     from bf16conv.config.rules import NodeInfo, Rule
     from bf16conv.support.errors import Error
@@ -18,12 +18,14 @@ __all__ = [
     "Error",
     "FolderReport",
     "NodeInfo",
+    "ProjectReport",
     "Report",
     "Rule",
     "Session",
     "Tuning",
     "convert",
     "convert_folder",
+    "convert_project",
     "diff",
     "run",
     "tune",
@@ -31,8 +33,10 @@ __all__ = [
 __version__ = "0.3.0"
 
 _HOMES = {
-    **dict.fromkeys(("Session", "convert", "convert_folder", "diff", "run", "tune"), "api.functions"),
-    **dict.fromkeys(("FolderReport", "Report"), "api.reports"),
+    **dict.fromkeys(
+        ("Session", "convert", "convert_folder", "convert_project", "diff", "run", "tune"), "api.functions"
+    ),
+    **dict.fromkeys(("FolderReport", "ProjectReport", "Report"), "api.reports"),
     **dict.fromkeys(("NodeInfo", "Rule"), "config.rules"),
     **dict.fromkeys(("Conversion", "Tuning"), "api.results"),
     "Error": "support.errors",

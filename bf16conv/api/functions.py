@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar
 
 import onnx
 
-from bf16conv.api.reports import FolderReport, Report
+from bf16conv.api.reports import FolderReport, ProjectReport, Report
 from bf16conv.api.results import Conversion, exported, opened
 from bf16conv.backends.emulator.carrier import from_carrier
 from bf16conv.backends.emulator.engine import UserKernels
@@ -22,6 +22,7 @@ from bf16conv.config.rules import OpDeclaration
 from bf16conv.data.batches import fit
 from bf16conv.data.sources import Data
 from bf16conv.folders import convert as folders
+from bf16conv.folders import project
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.load import load
 from bf16conv.ir.io.save import scratch_draft
@@ -120,7 +121,13 @@ def convert_folder(
     request = Request.of(output=output, beside=beside, **options)
     if not os.path.isdir(folder):
         raise Error(f"{os.fspath(folder)}: is not a folder; `convert` takes a single model")
-    return FolderReport(folders.convert_folder(Path(folder), request))
+    return FolderReport(folders.convert_folder(Path(folder), Check.of(request)))
+
+
+def convert_project(file: StrPath) -> ProjectReport:
+    """Convert and verify every model of a project file, and write the results. One that fails stops no other."""
+    kinds.check("file", file, kinds.PATH)
+    return ProjectReport(project.convert_project(Path(file), Request.of()))
 
 
 def diff(

@@ -10,7 +10,7 @@ from bf16conv.blame.culprits import Culprit
 from bf16conv.blame.layers import Layer
 from bf16conv.config import kinds
 from bf16conv.metrics.difference import OutputError
-from bf16conv.report.as_json import as_json, as_text
+from bf16conv.report.as_json import as_json, as_text, list_rows
 from bf16conv.report.data import Data, FolderData, ReportData, saved_as
 from bf16conv.report.sentences import sentence
 from bf16conv.support.diagnostics import Verdict
@@ -42,6 +42,12 @@ class _AnyReport(Generic[Data]):
         from bf16conv.report.page import render
 
         self._save(path, "--html", render)
+
+    def save_markdown(self, path: StrPath) -> None:
+        """A short summary, as for a pull request."""
+        from bf16conv.report.markdown import as_markdown
+
+        self._save(path, "--markdown", as_markdown)
 
     def _save(self, path: StrPath, flag: str, form: Callable[[Data], str]) -> None:
         kinds.check("path", path, kinds.PATH)
@@ -104,3 +110,26 @@ class FolderReport(_AnyReport[FolderData]):
 
     def __repr__(self) -> str:
         return f"<FolderReport {self.verdict}: {', '.join(self._data.models)}>"
+
+
+@dataclass(frozen=True, repr=False)
+class ProjectReport(FolderReport):
+    """What `convert_project` returns. Its `models` are those that ran this time."""
+
+    @property
+    def verdicts(self) -> Mapping[str, Verdict]:
+        """Of every model, by its result's path from the project file."""
+        return {row.name: row.verdict for row in list_rows(self._data)}
+
+    @property
+    def skipped(self) -> list[str]:
+        """The models that are unchanged since they passed."""
+        return [row.name for row in list_rows(self._data) if row.skipped]
+
+    @property
+    def errors(self) -> Mapping[str, str]:
+        """Why a model could not be converted. Its verdict is "fail"."""
+        return {row.name: row.error for row in list_rows(self._data) if row.error}
+
+    def __repr__(self) -> str:
+        return f"<ProjectReport {self.verdict}: {', '.join(self.verdicts)}>"

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,8 +10,8 @@ import click
 
 import bf16conv
 from bf16conv.cli import flags
-from bf16conv.cli.shell import Commands, keeping_everything, working
-from bf16conv.config.request import CHOICES, DTYPES, OPTIONS, Request
+from bf16conv.cli.shell import BAD_INPUT, Commands, keeping_everything, working
+from bf16conv.config.request import CHOICES, DTYPES, OPTIONS, REPORTS, Request
 from bf16conv.support.errors import Error
 
 if TYPE_CHECKING:
@@ -35,15 +36,19 @@ def main() -> None:
 @click.argument("model", type=flags.PATH)
 @flags.declared(*(name for name, spec in OPTIONS.items() if spec.help and name != "recorded"))
 def convert(model: Path, **given: Any) -> None:
-    """Convert MODEL, a file or an export folder, then verify what was written."""
-    request, is_folder = Request.of(**given), os.path.isdir(model)
-    if request.no_verify and not is_folder:
+    """Convert MODEL, then verify what was written. MODEL is a file, an export folder, or a project file (.toml)."""
+    request = Request.of(**given)
+    if request.no_verify and not os.path.isdir(model):
         click.get_current_context().with_resource(keeping_everything())
-    from bf16conv.folders.convert import convert_beside, convert_folder
-    from bf16conv.pipeline.convert import convert_file
+    from bf16conv.folders.convert import convert_path
+    from bf16conv.folders.project import convert_project
+    from bf16conv.verify.check import Check
 
     with working():
-        report = (convert_folder if is_folder else convert_beside if request.beside else convert_file)(model, request)
+        if model.suffix.lower() == ".toml":
+            report: ReportData | FolderData = convert_project(model, request)
+        else:
+            report = convert_path(model, replace(Check.of(request), proves=bool(request.reports)))
     _finish(report, request)
 
 
@@ -51,7 +56,7 @@ def convert(model: Path, **given: Any) -> None:
 @flags.verbose
 @click.argument("original", type=flags.PATH)
 @click.argument("converted", type=flags.PATH, required=False)
-@flags.declared(*_INPUTS, *_CHECKS, "rules", "recorded", "max_seconds", "save_inputs", "json", "html")
+@flags.declared(*_INPUTS, *_CHECKS, "rules", "recorded", "max_seconds", "save_inputs", *REPORTS)
 @click.option("--target", metavar="NAME|FILE", help="Emulate this runtime's arithmetic.  [default: CONVERTED's own]")
 def diff(original: Path, converted: Path | None, **given: Any) -> None:
     """Report how far CONVERTED's outputs are from ORIGINAL's. Any two models with one interface will do, or folders.
@@ -121,8 +126,10 @@ def bench(original: Path, converted: Path, runtime: str, rounds: int, **given: A
 
 def _finish(report: "ReportData | FolderData", request: Request) -> None:
     from bf16conv.report.console import make_console
+    from bf16conv.report.data import ProjectData
     from bf16conv.report.terminal import View, print_report
 
     verbose = flags.is_verbose()
     print_report(make_console(), report, View(details=verbose, culprits=request.layers or verbose))
-    sys.exit(int(report.verdict == "fail"))
+    has_error = isinstance(report, ProjectData) and any(row.error for row in report.rows)
+    sys.exit(BAD_INPUT if has_error else int(report.verdict == "fail"))

@@ -21,6 +21,7 @@ from bf16conv.support.files import StrPath
 DTYPES = ("bfloat16", "float16")
 AUTO = "auto"
 PRESETS = ("balanced", "all", "weights")
+REPORTS = ("json", "html", "markdown")
 EVERY_OUTPUT = "*"
 DEFAULT_STEPS = 100
 GENERATION_METRICS = ("disagreement", "kl", "wer")
@@ -165,6 +166,7 @@ class Request(Choices):
     html: Path | None = _option(
         kinds.FILE, "Write the report as a page, with every tensor's error.", "FILE", needs_a_run=True
     )
+    markdown: Path | None = _option(kinds.FILE, "Write a short summary, as for a pull request.", "FILE")
 
     @classmethod
     def of(cls, **arguments: Any) -> Self:
@@ -180,6 +182,11 @@ class Request(Choices):
         """Whether that option was given. An amount may be 0."""
         value = getattr(self, name)
         return bool(value) or (value is not None and OPTIONS[name].kind in {kinds.AMOUNT, kinds.EITHER})
+
+    @property
+    def reports(self) -> dict[str, Path]:
+        """The reports to write, by their form."""
+        return {form: path for form in REPORTS if (path := getattr(self, form))}
 
     def gates(self) -> list[tuple[Metric, Limits]]:
         """Each metric with its tolerances."""

@@ -1,7 +1,6 @@
 """Reads, writes and lists rule files."""
 
 import os
-import tomllib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -23,6 +22,7 @@ from bf16conv.config.schema import (
     TEXT,
     TEXTS,
     check_table,
+    read_toml,
     read_version,
 )
 from bf16conv.config.targets import TARGETS, split_settings
@@ -130,14 +130,7 @@ def _inside(place: str) -> Iterator[None]:
 
 def _read(path: Path, label: str) -> RuleFile:
     with _inside(label):
-        try:
-            table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        except OSError as error:
-            raise Error(f"cannot be read: {error.strerror}") from error
-        except UnicodeDecodeError as error:
-            raise Error("is not UTF-8, as TOML must be; save it with that encoding") from error
-        except tomllib.TOMLDecodeError as error:
-            raise Error(f"is not valid TOML: {error}") from error
+        table = read_toml(path)
         version = read_version(table, FORMAT_VERSION)
         check_table(table, _FILE)
         if version == 1:

@@ -1,5 +1,6 @@
 """Checks the keys and value types of a table that a user wrote."""
 
+import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,17 @@ def check_table(table: object, kinds: Mapping[str, str], required: Iterable[str]
         if key not in table:
             raise Error(f"the key {key!r} is missing")
     return table
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise Error(f"cannot be read: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise Error("is not UTF-8, as TOML must be; save it with that encoding") from error
+    except tomllib.TOMLDecodeError as error:
+        raise Error(f"is not valid TOML: {error}") from error
 
 
 def read_version(table: object, newest: int) -> int:

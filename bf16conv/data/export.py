@@ -13,6 +13,7 @@ from bf16conv.support.errors import Error, brief
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
 _PREPROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _READ = (
+    "*_Dense/model.safetensors",
     *("config.json", "*_config.json", "*/config.json", "modules.json", "config_sentence_transformers.json"),
     *("tokenizer*", "*vocab*", "merges.txt", "*.model", "*.spm", "*_tokens*.json", "normalizer.json", "chat_template*"),
 )
@@ -48,6 +49,10 @@ class Export:
     @property
     def has_preprocessor(self) -> bool:
         return self._has(*_PREPROCESSOR_FILES)
+
+    def is_for(self, task: str) -> bool:
+        """Whether config.json names such an architecture, as Wav2Vec2ForCTC is for "CTC"."""
+        return f"For{task}" in str(self.settings().get("architectures"))
 
     def files(self) -> list[Path]:
         """Those that a check may read."""

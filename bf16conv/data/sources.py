@@ -138,7 +138,7 @@ def data_files(data: Data | None) -> list[Path]:
     path = Path(data)
     if not path.is_dir():
         return [path]
-    return [*path.glob("*.np[yz]"), *path.glob("**/input_*.pb")] or list(path.glob("*.json"))
+    return [*path.glob("*.np[yz]"), *path.glob("**/input_*.pb")] or [*path.glob("*.json"), *path.rglob("*.np[yz]")]
 
 
 @contextmanager

@@ -25,6 +25,7 @@ from bf16conv.folders.layout import (
 )
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import Draft
+from bf16conv.pipeline.convert import convert_file
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import FolderData, ReportData
 from bf16conv.support.errors import Error
@@ -32,14 +33,20 @@ from bf16conv.support.files import replacing
 from bf16conv.verify.check import Check
 
 
-def convert_folder(source: Path, request: Request) -> FolderData:
-    if request.save_rules:
+def convert_path(path: Path, check: Check) -> ReportData | FolderData:
+    if os.path.isdir(path):
+        return convert_folder(path, check)
+    return convert_beside(path, check) if check.request.beside else convert_file(path, check)
+
+
+def convert_folder(source: Path, check: Check) -> FolderData:
+    if (request := check.request).save_rules:
         raise Error("--save-rules writes the rules of one model; convert that model alone")
     if request.beside:
         with Publication(request) as publication:
-            publication.add_report(found := _add_beside(source, contents(source), request, publication))
+            publication.add_report(found := _add_beside(source, contents(source), check, publication))
         return found
-    options, check, held = resolve_options(request), Check.of(request), contents(source)
+    options, held = resolve_options(request), contents(source)
     every = load_all(source, held.models, options)
     spared = variants(every)
     models = {name: model for name, model in every.items() if name not in spared}
@@ -85,10 +92,10 @@ def convert_folder(source: Path, request: Request) -> FolderData:
     return found
 
 
-def convert_beside(source: Path, request: Request) -> ReportData:
+def convert_beside(source: Path, check: Check) -> ReportData:
     """Adds one model's result next to it."""
-    with Publication(request) as publication:
-        added = _add_beside(source.parent, Contents(models=[Path(source.name)]), request, publication)
+    with Publication(check.request) as publication:
+        added = _add_beside(source.parent, Contents(models=[Path(source.name)]), check, publication)
         (alone,) = added.models.values()
         assert alone.conversion
         remarks = (*alone.conversion.remarks, *added.diagnostics)
@@ -96,9 +103,9 @@ def convert_beside(source: Path, request: Request) -> ReportData:
     return found
 
 
-def _add_beside(folder: Path, held: Contents, request: Request, publication: Publication) -> FolderData:
+def _add_beside(folder: Path, held: Contents, check: Check, publication: Publication) -> FolderData:
     """Gives each result the name that a Hub repository's clients look for."""
-    options, check = resolve_options(request), Check.of(request)
+    request, options = check.request, resolve_options(check.request)
     every = load_all(folder, held.models, options)
     theirs = {name for name, model in every.items() if not model.made_with("version")}
     models = {  # a repository that has its own model_q4f16.onnx keeps it
@@ -133,7 +140,7 @@ def _overlap(first: Path, second: Path) -> bool:
 def _reports_inside(request: Request, destination: Path) -> dict[str, Path]:
     """Lists those that are to lie in the result, by their form, and relative to it."""
     folder = os.path.realpath(destination)
-    paths = {form: Path(os.path.realpath(path)) for form in ("json", "html") if (path := getattr(request, form))}
+    paths = {form: Path(os.path.realpath(path)) for form, path in request.reports.items()}
     if Path(folder) in paths.values():
         raise Error(f"{destination}: is named for two outputs")
     return {form: path.relative_to(folder) for form, path in paths.items() if path.is_relative_to(folder)}

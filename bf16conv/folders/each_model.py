@@ -1,12 +1,14 @@
 """Takes every model of a folder through the pipeline, each with the options that apply to it."""
 
 import filecmp
+import os
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bf16conv.config.kinds import is_path
 from bf16conv.config.options import Options, resolve_options
 from bf16conv.config.request import CHOICES, Request
 from bf16conv.conversion.prepare import Preparer
@@ -43,9 +45,13 @@ class Members:
     ) -> None:
         """`in_float16` gives globs for the inputs and outputs that a float16 result's client expects in that type."""
         self.models, self.options, self._check, self._in_float16 = models, options, check, in_float16
+        self._own_data = {name: own for name in models if (own := _with_own_data(check, name))}
         self._chosen: dict[Path, Attempt] = {}
         groups = self._groups()
         self._lacks = {name: list(self._unmatched(model, groups[name.parent])) for name, model in models.items()}
+        for name in (name for name in models if self._own_data and name not in self._own_data):
+            if not groups[name.parent].feeds(models[name]):
+                raise Error(f"--data has a subfolder for some of the models, but none called {name.with_suffix('')}")
         lacking = [{each[:2] for each in own} for own in self._lacks.values()]
         refuse(each for own in self._lacks.values() for each in own if all(each[:2] in other for other in lacking))
 
@@ -87,7 +93,8 @@ class Members:
             own = options.choosing(**_without(options.choices, lacks, CHOICES))
             if self._in_float16 and own.format is FLOAT16:
                 own = own.choosing(narrow_io=(*own.choices.narrow_io, *self._in_float16(model)))
-            yield name, groups[name.parent].evaluator_for(model, _check_without(self._check, lacks)), own
+            group, check = groups[name.parent], self._own_data.get(name)
+            yield name, group.evaluator_for(model, _check_without(check or self._check, lacks), bool(check)), own
             groups[name.parent].add_converted(model, partial(converted, name))
 
     def _groups(self) -> dict[Path, EncoderDecoder]:
@@ -98,6 +105,17 @@ class Members:
         yield from self._check.unmatched(model, is_routed=group.holds(model))
         if (choices := self.options.choices).keep_fp32 or choices.force_narrow or choices.narrow_io:
             yield from Preparer(model, self.options).unmatched(self.options)
+
+
+def _with_own_data(check: Check, model: Path) -> Check | None:
+    """Takes a model's own subfolder of the data, where there is one, as --save-inputs writes them."""
+    given = check.request.data
+    inside = [Path(each, model.with_suffix("")) if is_path(each) else None for each in given]
+    own = [folder if folder and os.path.isdir(folder) else None for folder in inside]
+    if not any(own):
+        return None
+    data = tuple(folder or each for folder, each in zip(own, given, strict=True))
+    return replace(Check.of(replace(check.request, data=data)), proves=check.proves)
 
 
 def _without(holder: object, lacks: Collection[Unmatched], options: Iterable[str]) -> dict[str, Any]:

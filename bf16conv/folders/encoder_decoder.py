@@ -61,9 +61,15 @@ class EncoderDecoder:
         is_part = _is_later(model) or _is_first(model) or any(model is encoder for encoder in self._encoders)
         return bool(self._first and self._encoders) and is_part
 
-    def evaluator_for(self, model: Model, check: Check) -> Evaluator:
+    def feeds(self, model: Model) -> bool:
+        """Whether the model's inputs can come from the encoder."""
+        return self.holds(model) and (_is_first(model) or _is_later(model))
+
+    def evaluator_for(self, model: Model, check: Check, has_own_data: bool = False) -> Evaluator:
         self._sessions.clear()
-        if not (self._first and self.holds(model)):
+        if has_own_data and self._encoders and model is self._encoders[0]:
+            self._check = replace(self._check, sources=check.sources, labels=check.labels)
+        if not (self._first and self.holds(model)) or (has_own_data and not check.generates):
             return Evaluator(model, check)
         if _is_later(model):
             decoders = Decoders(self._first, model)

@@ -177,6 +177,7 @@ class Model:
     metadata: Mapping[str, str] = field(default_factory=dict)  # to write over the source's
     target: Target | None = None  # whose arithmetic the emulator follows
     alias: str | None = None  # what messages call a draft, which is gone by the time that they are read
+    stamp: tuple[int, ...] = ()  # of `path`, when it was read
     # A file that holds just this model for as long as it lives. No copy inherits it, since a copy may be edited.
     file: Path | None = field(default=None, init=False)
 

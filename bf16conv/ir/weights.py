@@ -15,6 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from bf16conv.numerics.filters import Filters
 from bf16conv.numerics.formats import Array, Format, widen
 from bf16conv.support.errors import Error, brief
+from bf16conv.support.files import stamp_of
 
 # A constant of this many elements is a weight: it is stored once, and kept out of onnx's C++ calls.
 WEIGHT_ELEMENTS = 1024
@@ -158,7 +159,7 @@ class Weight:
             with self.file.open("rb") as file:
                 if not mapped or count < _MAPPED_BYTES:
                     raw = np.fromfile(file, np.uint8, count, offset=start)
-                is_same = _stamp(os.fstat(file.fileno())) == self.stamp
+                is_same = stamp_of(os.fstat(file.fileno())) == self.stamp
                 if mapped and is_same and count >= _MAPPED_BYTES:
                     before = start % mmap.ALLOCATIONGRANULARITY
                     view = mmap.mmap(file.fileno(), before + count, access=mmap.ACCESS_READ, offset=start - before)
@@ -168,10 +169,6 @@ class Weight:
         if len(raw) != count or not is_same:
             raise Error(f"{self.file}: has changed since its model was loaded")
         return raw
-
-
-def _stamp(found: os.stat_result) -> tuple[int, ...]:
-    return found.st_ino, found.st_size, found.st_mtime_ns
 
 
 def open_weight(proto: TensorProto, model_path: Path | None, inside: Extent | None = None) -> Weight:
@@ -188,9 +185,9 @@ def open_weight(proto: TensorProto, model_path: Path | None, inside: Extent | No
         return Weight(proto)
     if (held := inside.length if inside else len(proto.raw_data)) != needed:
         raise Error(f"tensor {proto.name!r} has dims {list(proto.dims)}, which need {needed} bytes, but holds {held}")
-    return (
-        Weight(proto, model_path, inside.offset, _stamp(model_path.stat())) if inside and model_path else Weight(proto)
-    )
+    if inside and model_path:
+        return Weight(proto, model_path, inside.offset, stamp_of(model_path.stat()))
+    return Weight(proto)
 
 
 def _decode(proto: TensorProto) -> Array:
@@ -228,7 +225,7 @@ def _open_external(proto: TensorProto, model_path: Path | None, needed: int) -> 
         raise Error(f"the external data file {location!r} is missing")
     if offset < 0 or length < needed or file.stat().st_size < offset + needed:
         raise Error(f"the external data in {location!r} is too short for tensor {proto.name!r} ({needed} bytes)")
-    return Weight(proto, file, offset, _stamp(file.stat()))
+    return Weight(proto, file, offset, stamp_of(file.stat()))
 
 
 def _belongs_to(model_path: Path, file: Path) -> bool:

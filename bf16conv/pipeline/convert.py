@@ -11,7 +11,6 @@ from pathlib import Path
 
 from bf16conv.calibration.measurements import count_work
 from bf16conv.config.options import Options, default_output, resolve_options
-from bf16conv.config.request import Request
 from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.summary import Sizes, summarise
 from bf16conv.ir.graph import Model
@@ -20,6 +19,7 @@ from bf16conv.ir.io.save import Draft
 from bf16conv.pipeline.advice import advise, try_alternatives
 from bf16conv.pipeline.attempts import choose_type, first_plan, improve, try_in_memory, verify_or_explain
 from bf16conv.pipeline.load_check import Load, trying_target, with_load
+from bf16conv.pipeline.proof import prove
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import ReportData
 from bf16conv.report.reasons import reason_text
@@ -33,9 +33,9 @@ _log = logging.getLogger(__name__)
 Plan = Candidate | Attempt  # the latter has been searched already, as choosing the type does
 
 
-def convert_file(path: Path, request: Request) -> ReportData:
+def convert_file(path: Path, check: Check) -> ReportData:
     """A result that fails its check is published all the same. An error leaves the earlier one."""
-    options, check = resolve_options(request), Check.of(request)
+    request, options = check.request, resolve_options(check.request)
     with collector_paused():
         evaluator = Evaluator(load(path, options.user.ops, in_place=True), check)
     inputs = files_read([evaluator.original], options, check)
@@ -82,10 +82,14 @@ def deliver(plan: Plan, evaluator: Evaluator, options: Options, draft: Draft) ->
     sizes = None if draft.is_scratch else Sizes(before=_size(evaluator.original.files()), after=_size(writer.files))
     work = count_work(result, evaluator, checked.comparison)
     summary = with_load(summarise(result, measured=work, sizes=sizes), writer.load)
-    published = (draft.final.parent / file.relative_to(draft.path.parent) for file in writer.files)
+    written = {file.relative_to(draft.path.parent).as_posix(): digest for file, digest in writer.files.items()}
+    published = (draft.final.parent / name for name in written)
     files = (*files_read([evaluator.original], options, evaluator.check), *draft.inputs, *published)
     report = ReportData.of(checked, summary, last.tuning, files)
-    return result, replace(report, next_step=advise(report, request))
+    # A model names its data files, so one that has yet to be saved with some has no hash.
+    is_final = not draft.is_scratch or len(written) == 1
+    proof = prove(evaluator, written if is_final else {}) if evaluator.check.proves else None
+    return result, replace(report, next_step=advise(report, request), proof=proof)
 
 
 def candidate_of(plan: Plan) -> Candidate:

@@ -14,6 +14,7 @@ from bf16conv.ir.graph import Model
 from bf16conv.ir.io.load import load
 from bf16conv.pipeline.advice import advise, try_setting
 from bf16conv.pipeline.attempts import first_plan
+from bf16conv.pipeline.proof import hash_model, prove
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import ReportData
 from bf16conv.search.fixes import try_fixes
@@ -58,7 +59,7 @@ def diff_models(
     report = ReportData.of(
         checked.saying(*evaluator.budget.left_out.values()), summarise(made) if made else None, None, files
     )
-    return replace(report, next_step=advise(report, request))
+    return replace(report, next_step=advise(report, request), proof=prove(evaluator, hash_model(model)))
 
 
 def _with_fixes(checked: Verification, evaluator: Evaluator, made: Candidate | None) -> Verification:

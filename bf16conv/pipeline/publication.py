@@ -33,7 +33,7 @@ def check_destinations(
     request: Request, inputs: Sequence[Path], model: Path | None = None, also_written: Sequence[Path] = ()
 ) -> None:
     """Refuses an output that cannot be written, that would replace an input, or that is named twice."""
-    paths = [path for path in (model, request.json, request.html, request.save_rules) if path]
+    paths = [path for path in (model, *request.reports.values(), request.save_rules) if path]
     for path in paths:
         check_writable(path, inputs)
     if batches := request.save_inputs:
@@ -86,3 +86,10 @@ class Publication(ExitStack):
             from bf16conv.report.page import render
 
             self.add_text(self._request.html, render(report))
+        if path := self._request.markdown:
+            from bf16conv.report.markdown import as_markdown
+
+            # Every command of a step on GitHub adds to that file.
+            is_shared = path == Path(os.environ.get("GITHUB_STEP_SUMMARY", "")) and path.is_file()
+            earlier = path.read_text("utf-8", "replace") if is_shared else ""
+            self.add_text(path, earlier + "\n" * bool(earlier) + as_markdown(report))

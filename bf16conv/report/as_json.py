@@ -8,7 +8,8 @@ from typing import Any
 
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.summary import ConversionSummary
-from bf16conv.report.data import FolderData, ReportData
+from bf16conv.report.data import FolderData, ProjectData, ReportData, Row
+from bf16conv.report.facts import list_figures
 from bf16conv.report.reasons import reason_text
 from bf16conv.report.sentences import cause_of, remarks, sentence
 from bf16conv.report.wording import ran_on
@@ -30,13 +31,30 @@ def as_json(report: ReportData | FolderData) -> Json:
         "next_step": step and {"code": step.why.code, "text": step.advice, "command": step.command or None},
     }
     if isinstance(report, FolderData):
-        return dict(strict(table)) | {"models": [{"name": name} | as_json(own) for name, own in report.models.items()]}
+        models = [{"name": row.name, "skipped": row.skipped, **row.report} for row in list_rows(report)]
+        return dict(strict(table)) | {"models": models}
     return dict(strict(table | _of_a_model(report)))
+
+
+def list_rows(report: ReportData | FolderData) -> list[Row]:
+    if isinstance(report, ProjectData):
+        return list(report.rows)
+    models = report.models if isinstance(report, FolderData) else {report.converted: report}
+    return [row_of(name, own) for name, own in models.items()]
+
+
+def row_of(name: str, report: ReportData) -> Row:
+    return Row(name, list_figures(report), as_json(report))
+
+
+def error_row(name: str, message: str) -> Row:
+    return Row(name, "not converted", {"verdict": "fail", "error": message, "findings": [message]})
 
 
 def _of_a_model(content: ReportData) -> Json:
     checked, found = content.verification, content.comparison
     return {
+        "proof": content.proof,
         "findings": content.findings,
         "notes": [sentence(each) for each in checked.diagnostics if each.severity == "note"],
         "dtype": content.conversion.dtype if content.conversion else checked.dtype,

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from bf16conv.conversion.summary import ConversionSummary
 from bf16conv.report.reasons import reason_text
@@ -28,6 +28,17 @@ class NextStep(NamedTuple):
         return sentence(self.why) + widening + " Put your own files for the words in capitals." * self.has_placeholders
 
 
+@dataclass(frozen=True, kw_only=True)
+class Proof:
+    """What a report is about. A model has the SHA-256 of each of its files, or none if it is only in memory."""
+
+    original: Mapping[str, str]
+    converted: Mapping[str, str]
+    data: str | None  # the SHA-256 of the batches, if all were read
+    version: str
+    date: str
+
+
 @dataclass(frozen=True)
 class ReportData:
     verification: Verification
@@ -35,6 +46,7 @@ class ReportData:
     tuning: TuningSummary | None
     files: tuple[Path, ...]  # that the run read or wrote, which saving the report must not replace
     next_step: NextStep | None = None
+    proof: Proof | None = None  # a command that only prints needs none
 
     @classmethod
     def of(
@@ -47,6 +59,10 @@ class ReportData:
     @property
     def all(self) -> list["ReportData"]:
         return [self]
+
+    @property
+    def next_steps(self) -> list[NextStep]:
+        return [self.next_step] if self.next_step else []
 
     @property
     def original(self) -> str:
@@ -103,12 +119,53 @@ class FolderData:
         return list(self.models.values())
 
     @property
+    def next_steps(self) -> list[NextStep]:
+        """A folder has one for all its models. In a project, each has its own."""
+        steps = [self.next_step, *(report.next_step for report in self.all)]
+        return list({(step.command, step.advice): step for step in steps if step}.values())
+
+    @property
     def files(self) -> tuple[Path, ...]:
         return tuple({file for report in self.all for file in report.files})
 
     @property
     def verdict(self) -> Verdict:
         return worst_verdict([verdict_of(self.diagnostics), *(report.verdict for report in self.all)])
+
+
+class Row(NamedTuple):
+    """One model in a summary. It may not have run this time."""
+
+    name: str
+    figures: str  # in one line
+    report: Mapping[str, Any]  # as JSON
+    skipped: bool = False  # nothing has changed since it passed
+
+    @property
+    def verdict(self) -> Verdict:
+        verdict: Verdict = self.report["verdict"]
+        return verdict
+
+    @property
+    def error(self) -> str | None:
+        """Bad input, which left it without a result."""
+        return self.report.get("error")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectData(FolderData):
+    """Its `models` are those that ran. They may differ in type and target."""
+
+    rows: tuple[Row, ...]  # for every model
+    paths: tuple[Path, ...]  # of the inputs and results
+
+    @property
+    def files(self) -> tuple[Path, ...]:
+        return (*super().files, *self.paths)
+
+    @property
+    def verdict(self) -> Verdict:
+        return worst_verdict([super().verdict, *(row.verdict for row in self.rows)])
 
 
 def saved_as(report: Data, flag: str, path: str) -> Data:

@@ -83,6 +83,13 @@ def summarise_in_a_line(report: ReportData) -> list[str]:
     return [*rows, *task_wording.in_short(report.comparison), *filter(None, [_sizes(report.conversion)])]
 
 
+def list_figures(report: ReportData) -> str:
+    """Gives a model's line in a summary of several."""
+    worst, made = worst_output(report), report.conversion
+    parts = [worst and f"{worst[0].name} {how_far(worst[1])}", *summarise_in_a_line(report)]
+    return ", ".join(filter(None, [*parts, wording.share(made) if made else None]))
+
+
 def _error(report: ReportData, style: Style) -> Iterator[str]:
     found, gates = report.comparison, report.verification.gate
     if (worst := worst_output(report)) and not worst[0].faults:  # which are a finding

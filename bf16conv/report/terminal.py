@@ -9,17 +9,17 @@ from rich.console import Console
 
 from bf16conv.report import facts, task_wording, wording
 from bf16conv.report.console import make_console, print_table, say
-from bf16conv.report.data import FolderData, ReportData
+from bf16conv.report.data import FolderData, ProjectData, ReportData
 from bf16conv.report.details import print_culprits, print_details
 from bf16conv.report.facts import Style
-from bf16conv.report.numbers import counted, how_far
+from bf16conv.report.numbers import counted
 from bf16conv.report.quoting import command_line
 from bf16conv.report.sentences import cause_of, sentence
 from bf16conv.support.errors import printable
 
 MOST_LINES = 12  # without the findings and the next step
 _FINDINGS, _TEXTS, _TYPE_LINES = 3, 3, 4
-_HEADLINES = {"pass": "PASSED", "warn": "WARN", "fail": "FAILED", "unverified": "UNVERIFIED"}
+HEADLINES = {"pass": "PASSED", "warn": "WARN", "fail": "FAILED", "unverified": "UNVERIFIED"}
 _COLOURS = {"pass": "green", "warn": "yellow", "fail": "red", "unverified": "yellow"}
 _BARE = {"Steps", "Tokens", "Task", "Tolerance", "Overflow"}  # their lines need no heading
 _ON_BLAME = {"culprits_not_sought", "error_is_spread"}
@@ -41,11 +41,13 @@ def as_text(report: ReportData | FolderData) -> str:
 
 
 def print_report(console: Console, report: ReportData | FolderData, view: View) -> None:
-    if isinstance(report, FolderData):
+    if isinstance(report, ProjectData):
+        _project(console, report, view)
+    elif isinstance(report, FolderData):
         _folder(console, report, view)
     else:
         _model(console, report, view)
-    if step := report.next_step:
+    for step in report.next_steps:
         say(console)
         say(console, f"Next step: {step.advice}", "bold")
         if step.command:
@@ -57,7 +59,7 @@ def _model(console: Console, report: ReportData, view: View) -> None:
     if conversion and conversion.unchanged:
         say(console, f"NOTHING WAS CONVERTED: {cause_of(conversion.unchanged)}", "bold yellow")
     basis = f" {wording.basis(checked)}" if report.comparison.outputs else f", {wording.ran_on(checked)}"
-    say(console, _HEADLINES[report.verdict] + basis * bool(checked.machine), f"bold {colour}")
+    say(console, HEADLINES[report.verdict] + basis * bool(checked.machine), f"bold {colour}")
     for line in _causes(report, view):
         say(console, f"  {line}", colour)
     lines = {
@@ -79,11 +81,11 @@ def _folder(console: Console, folder: FolderData, view: View) -> None:
     """Prints one line a model."""
     conversions = [report.conversion for report in folder.all if report.conversion]
     how = " or ".join(dict.fromkeys(wording.ran_on(report.verification) for report in folder.all))
-    headline = f"{_HEADLINES[folder.verdict]}: {counted(len(folder.all), 'model')}, {how}"
+    headline = f"{HEADLINES[folder.verdict]}: {counted(len(folder.all), 'model')}, {how}"
     say(console, headline, f"bold {_COLOURS[folder.verdict]}")
     width = max(len(printable(name)) for name in folder.models)
     for name, report in folder.models.items():
-        line = f"  {_HEADLINES[report.verdict]:10} {printable(name):{width}}  {_in_one_line(report)}"
+        line = f"  {HEADLINES[report.verdict]:10} {printable(name):{width}}  {_in_one_line(report)}"
         say(console, line, _COLOURS[report.verdict])
     lines = [*map(sentence, folder.diagnostics), *dict.fromkeys(filter(None, map(wording.interface, conversions)))]
     _print_facts(console, folder, [lines], view, _ON_ONE_MODEL)
@@ -99,6 +101,26 @@ def _folder(console: Console, folder: FolderData, view: View) -> None:
             print_details(console, report)
         if report.comparison.layers:
             print_culprits(console, report)
+
+
+def _project(console: Console, project: ProjectData, view: View) -> None:
+    """Prints one line a model, and under it what is wrong."""
+    skipped = sum(row.skipped for row in project.rows)
+    count = counted(len(project.rows), "model") + f", {skipped} unchanged since passing" * bool(skipped)
+    say(console, f"{HEADLINES[project.verdict]}: {count}", f"bold {_COLOURS[project.verdict]}")
+    width = max(len(printable(row.name)) for row in project.rows)
+    for row in project.rows:
+        result = "ERROR" if row.error else HEADLINES[row.verdict]
+        remarks = " (on made-up inputs)" * bool(row.report.get("synthetic")) + " (unchanged)" * row.skipped
+        say(console, f"  {result:10} {printable(row.name):{width}}  {row.figures}{remarks}", _COLOURS[row.verdict])
+        for finding in row.report["findings"][:_FINDINGS]:
+            say(console, f"    {finding}", _COLOURS[row.verdict])
+    for line in map(sentence, project.diagnostics):
+        say(console, line, "dim")
+    for name, report in project.models.items() if view.details else ():
+        say(console)
+        say(console, f"{name}:", "bold")
+        _model(console, report, view)
 
 
 def _causes(report: ReportData, view: View) -> Iterator[str]:
@@ -118,10 +140,7 @@ def _causes(report: ReportData, view: View) -> Iterator[str]:
 
 
 def _in_one_line(report: ReportData) -> str:
-    worst, made = facts.worst_output(report), report.conversion
-    parts = [worst and f"{worst[0].name} {how_far(worst[1])}", *facts.summarise_in_a_line(report)]
-    line = ", ".join(filter(None, [*parts, wording.share(made) if made else None]))
-    return "; ".join(filter(None, [line, *report.findings[:1]]))
+    return "; ".join(filter(None, [facts.list_figures(report), *report.findings[:1]]))
 
 
 def _print_facts(

@@ -13,6 +13,7 @@ import stat
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 
 from bf16conv.support.errors import Error
@@ -83,6 +84,24 @@ def sha256_of(path: Path, length: int | None = None) -> str:
             digest.update(piece)
             left -= len(piece)
     return digest.hexdigest()
+
+
+def stamp_of(found: os.stat_result) -> tuple[int, ...]:
+    """Gives what changes when a file is written or replaced."""
+    return found.st_ino, found.st_size, found.st_mtime_ns
+
+
+def current_sha256(path: Path, stamp: tuple[int, ...] | None = None) -> str | None:
+    """Hashes a file once while it stays the same. None if it cannot be read, or no longer has this `stamp`."""
+    with suppress(OSError):
+        if stat.S_ISREG((found := path.stat()).st_mode) and stamp in {None, stamp_of(found)}:
+            return _sha256_once(path.resolve(), (*stamp_of(found), found.st_ctime_ns))
+    return None
+
+
+@lru_cache(4096)
+def _sha256_once(path: Path, stamp: tuple[int, ...]) -> str:
+    return sha256_of(path)
 
 
 def _commit(stage: Path, name: str, companions: list[str]) -> None:

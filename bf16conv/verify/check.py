@@ -40,6 +40,7 @@ class Check:
     labels: str | None  # their key in a batch
     files: tuple[Path, ...]  # the user's data and code
     rereads: bool  # the batches are needed more than once
+    proves: bool = True  # the report gives the hashes of its files and data
 
     @classmethod
     def of(cls, request: Request, *, rereads: bool = True) -> "Check":
@@ -110,11 +111,12 @@ class Check:
         decoder = find_decoder(model) if self.request.dims or self.generates else None
         for name in () if self.is_synthetic or decoder else self.request.dims:
             yield Unmatched("dims", name, "--dim sizes synthetic inputs, so it cannot go with --data")
-        if self.generates and not (is_routed or (decoder and decoder.logits and not decoder.tokens.is_real)):
+        is_decoder = is_routed or (decoder and decoder.logits and not decoder.tokens.is_real)
+        if self.generates and not is_decoder and (self.request.generate or not Export.of(model).is_for("CTC")):
             needs = "token ids and a key-value cache as inputs, and logits and the extended cache as outputs"
             flag = "--generate" if self.request.generate else "--metric wer"
             text = f"{flag}: {model.label} is no decoder with {needs}. For an encoder-decoder, give its folder"
-            yield Unmatched("generate", "", text)
+            yield Unmatched("generate", "", text + "; a CTC model needs its config.json beside it" * ("wer" in flag))
 
     def as_far_as_computed(self, model: Model) -> "Check":
         """Lets the check end before an op that has no kernel, unless it needs the model's own outputs."""

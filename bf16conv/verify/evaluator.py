@@ -3,8 +3,9 @@
 Whatever needs a run asks it, so the data is read once and the original is run once.
 """
 
+import hashlib
 import itertools
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import cache, cached_property
@@ -17,6 +18,7 @@ from bf16conv.backends.registry import REAL_RUNTIMES
 from bf16conv.backends.runtime import Runtime
 from bf16conv.blame.layers import Layers
 from bf16conv.data.batches import Batch
+from bf16conv.data.digest import hash_batch
 from bf16conv.data.export import Export
 from bf16conv.data.raw.samples import Tally
 from bf16conv.data.replay import Replay, size_of
@@ -67,6 +69,7 @@ class Evaluator:
         self._limit = Deadline(None) if check.request.tune else self.deadline
         self.budget = Budget(self.deadline)
         self.tally = Tally()
+        self.data_digest: str | None = None  # once all the batches have been read
 
     def in_time(self) -> AbstractContextManager[None]:
         """Raises OutOfTime in the block, once the user's time limit has passed."""
@@ -185,7 +188,7 @@ class Evaluator:
 
     def _read_batches(self) -> Iterable[Batch]:
         batches = self.tally.counting(self._read() if self._read else self.check.read(self.reference))
-        stepping = self.stepping()
+        stepping, batches = self.stepping(), self._hashing(batches) if self.check.proves else batches
         scores_the_prompt = any(gate.judges_a_task and not gate.judges_generation for gate in self.gate.each)
         scores_the_prompt |= bool(self.check.labels) and not self.gate.has("wer")
         if self._route or scores_the_prompt or not (isinstance(stepping, Decoding) and can_force(stepping)):
@@ -194,6 +197,13 @@ class Evaluator:
         tasks = ((lengthen(batch, stepping, ends, self.reference, self.expected), batch.nbytes) for batch in batches)
         steps = Lockstep(tasks, together=self.reference.streams, name="Generating with the original")
         return itertools.chain.from_iterable(steps)
+
+    def _hashing(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        digest = hashlib.sha256()
+        for batch in batches:
+            hash_batch(batch.held, digest.update)
+            yield batch
+        self.data_digest = digest.hexdigest()
 
     def _gate(self, brief: bool) -> Gate:
         return Gate.all_of(gate for gate in self.gate.each if not gate.judges_a_task) if brief else self.gate

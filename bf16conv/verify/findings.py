@@ -87,7 +87,7 @@ def judge(gates: Gate, found: Comparison, *, synthetic: bool = False) -> Judgeme
     listed.sort(key=lambda finding: finding.severity != "fail")
     is_task = any(gate.judges_a_task for gate in gates.each)  # the user is then the judge of what a warning means
     doubts = [finding for finding in listed if finding.severity == "fail" or not is_task]
-    has_room = gates.is_set and max(losses) <= _ROOM and not doubts
+    has_room = len(losses) > 1 and max(losses) <= _ROOM and not doubts
     return Judgement(tuple(listed), max([*losses, *(finding.excess for finding in listed)]), has_room)
 
 

@@ -70,7 +70,6 @@ def test_rules_lists_the_three_names_as_safe(name):
         (("--keep-fp32", "cosin"), "Did you mean 'cosine'"),
         (("--target", "tensort"), "Did you mean 'tensorrt'"),
         (("--no-verify", "--tolerance", "0"), "--no-verify runs nothing"),
-        (("--max-seconds", "3"), "needs --tune"),
         (("--tolerance", "z=1"), "no output"),
         (("--metric", "cosine"), "needs a tolerance"),
     ],

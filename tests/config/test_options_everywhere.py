@@ -9,7 +9,7 @@ import bf16conv
 from bf16conv.cli import main
 from bf16conv.config.request import CHOICES, OPTIONS, Request, flag_of
 
-FILES = {"output", "beside", "save_rules", "save_inputs", "json", "html"}  # in Python, methods write those
+FILES = {"output", "beside", "save_rules", "save_inputs", "json", "html", "markdown"}  # in Python, methods write those
 
 
 def keywords(function):

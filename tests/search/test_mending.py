@@ -104,10 +104,18 @@ def test_a_forced_node_stays_forced():
     assert not kept(result) and "large_error" in codes(result)
 
 
-@pytest.mark.parametrize("gate", [{"tolerance": 10}, {"atol": 1e3}, {"metric": lambda outputs, batch: 1.0}])
+@pytest.mark.parametrize("gate", [{"tolerance": 10}, {"atol": 1e3}])
 def test_a_loose_tolerance_does_not_stop_it(gate):
     result = mend(network(), **gate)
     assert kept(result) == ["fault"]
+
+
+@pytest.mark.parametrize(("drop", "mended"), [(0.004, []), (0.009, ["fault"])])
+def test_nothing_better_is_sought_if_the_users_metric_passes_with_room(drop, mended):
+    def score(outputs, batch, reference):
+        return 1 - drop * float(abs(outputs["y"] - reference["y"]).mean() > 0.01)
+
+    assert kept(mend(network(), metric=score, tolerance=0.01)) == mended
 
 
 @pytest.mark.parametrize("gate", [{}, {"tolerance": 1e-4}, {"atol": 1e-9}])
@@ -160,7 +168,7 @@ def test_a_fault_that_only_a_late_batch_shows_is_mended():
     assert (kept(result), codes(result), result.report.to_dict()["batches"]) == (["fault"], [], 40)
 
 
-@pytest.mark.parametrize(("level", "changes_tokens"), [(24.0, False), (1e4, True)])
+@pytest.mark.parametrize(("level", "changes_tokens"), [(32.0, False), (1e4, True)])
 def test_trials_generate_only_if_a_finding_needs_that(level, changes_tokens, monkeypatch):
     hidden = f"""s = Add (x, mixed)  level = Constant <value = float {{{level}}}> ()  up = Mul (k, level)
         u = Add (s, up)  minus = Neg (up)  [back] h = Add (u, minus)"""
@@ -215,7 +223,7 @@ def test_saved_rules_do_not_replace_an_input(tmp_path):
     assert rules.read_text() == "# mine\n"
 
 
-@pytest.mark.parametrize("op", ["Conv", "com.microsoft.FusedConv"], ids=["by inference", "by running"])
+@pytest.mark.parametrize("op", ["Conv", "com.microsoft.FusedConv"], ids=["standard", "contrib"])
 def test_the_share_is_counted_at_the_sizes_that_ran(op, monkeypatch):
     text = f"""(float[1, 4, H, W] x) => (float[1, 8] y) {{ [first] c = {op} (x, w)  [second] d = {op} (c, v)
         p = GlobalAveragePool (d)  f = Flatten (p)  y = MatMul (f, u) }}"""
@@ -223,7 +231,7 @@ def test_the_share_is_counted_at_the_sizes_that_ran(op, monkeypatch):
     runs = runs_of(monkeypatch)
     result = mend(model, keep_fp32=["first", "second"], data={"x": randn(1, 4, 3, 2)})
     assert share(result) == pytest.approx(64 / (64 + 6 * 32 + 6 * 64))
-    assert len(runs) == 2 + (op != "Conv")
+    assert len(runs) == 2
 
 
 def losses(first, second):

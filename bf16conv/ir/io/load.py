@@ -19,7 +19,7 @@ from bf16conv.ir.origins import source
 from bf16conv.ir.signatures import declared_signatures
 from bf16conv.ir.weights import Extent
 from bf16conv.support.errors import Error
-from bf16conv.support.files import StrPath
+from bf16conv.support.files import StrPath, stamp_of
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(?<!\.onnx)", re.ASCII | re.IGNORECASE)
 _LOOKALIKES = (  # offset, leading bytes, what the file is
@@ -41,6 +41,7 @@ def load(
     promise that; a Python program may well delete it.
     """
     path = None if isinstance(source, onnx.ModelProto) else Path(source)
+    stamp = stamp_of(path.stat()) if path and os.path.isfile(path) else ()
     try:
         proto, extents = (source, {}) if isinstance(source, onnx.ModelProto) else _parse(Path(source), in_place)
         if not proto.graph.output:
@@ -51,7 +52,7 @@ def load(
             _check_opsets(opsets_of(imports))
         declared = declared_signatures([*built_in("ops").ops, *declarations])
         reader = Reader(proto, path, extents)
-        model = Model(reader.read(), reader.opsets, proto, declared, path)
+        model = Model(reader.read(), reader.opsets, proto, declared, path, stamp=stamp)
         model.file = path if in_place else None
         infer_types(model)
         _migrate(model)
