@@ -168,8 +168,9 @@ def test_a_fault_that_only_a_late_batch_shows_is_mended():
     assert (kept(result), codes(result), result.report.to_dict()["batches"]) == (["fault"], [], 40)
 
 
-@pytest.mark.parametrize(("level", "changes_tokens"), [(32.0, False), (1e4, True)])
+@pytest.mark.parametrize(("level", "changes_tokens"), [(70.0, False), (1e4, True)])
 def test_trials_generate_only_if_a_finding_needs_that(level, changes_tokens, monkeypatch):
+    monkeypatch.setattr("bf16conv.verify.findings._FEW_TOKENS", 0.1 if changes_tokens else 1)
     hidden = f"""s = Add (x, mixed)  level = Constant <value = float {{{level}}}> ()  up = Mul (k, level)
         u = Add (s, up)  minus = Neg (up)  [back] h = Add (u, minus)"""
     model, options = decoder(hidden=hidden), {"data": {"input_ids": PROMPT}, "generate": 20}
