@@ -24,9 +24,10 @@ PRESETS = ("balanced", "all", "weights")
 REPORTS = ("json", "html", "markdown")
 EVERY_OUTPUT = "*"
 DEFAULT_STEPS = 100
+AGREEMENTS = ("boxes", "entities")  # the share of what float32 finds that stays
 GENERATION_METRICS = ("disagreement", "kl", "wer")
 # The metrics whose figures are shares, and so are written as percentages.
-IN_PERCENT = {"rel_l2", "mismatches", "cosine", "top1", "accuracy", "recall", "disagreement", "wer"}
+IN_PERCENT = {"rel_l2", "mismatches", "cosine", "top1", "accuracy", "recall", "disagreement", "wer", *AGREEMENTS}
 
 Selector = str | Callable[[NodeInfo], bool]
 Metric = str | Callable[..., Any]
@@ -105,7 +106,8 @@ class Request(Choices):
     metric: tuple[Metric, ...] = _option(
         kinds.METRIC,
         "What the tolerance bounds: rel_l2, max_abs; cosine, top1, recall (from below); disagreement, kl or wer of "
-        "generated text; or the drop in accuracy or in your own score. Of several, the nth takes the nth tolerance.",
+        "generated or CTC text; the share of boxes or entities that change; or the drop in accuracy or in your own "
+        "score. Of several, the nth takes the nth tolerance.",
         "NAME|FILE.py:FUNCTION",
         default="rel_l2",
         needs_a_run=True,

@@ -26,6 +26,8 @@ _MEASURES = {
     "accuracy": "drop in accuracy",
     "recall": "share of nearest neighbours that stay",
     "disagreement": "share of tokens that differ",
+    "boxes": "share of boxes that are lost or new",
+    "entities": "share of entity tokens whose label changes",
     "kl": "KL divergence",
     "wer": "added word error rate",
 }
@@ -107,7 +109,11 @@ def passing(checked: Verification) -> str | None:
         Decimal(repr(value))
     )
     flag = "" if metric == "rel_l2" or checked.gate.score else f"--metric {metric} "
-    if has_hidden_loss(checked.gate, checked.comparison):
+    if (
+        has_hidden_loss(checked.gate, checked.comparison)
+        or checked.said("metric_suspect")
+        or checked.said("nothing_found")
+    ):
         return None
     tightest = limit(float(bound), is_share=checked.gate.is_share)
     return f"The tightest limit that it meets is {flag}--tolerance {tightest}"

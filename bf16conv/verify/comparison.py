@@ -22,12 +22,13 @@ from bf16conv.steps.lockstep import Lockstep, Task, Wanted
 from bf16conv.steps.stepping import ONCE, Decoding, Step, Stepping
 from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError, NoKernelError, TimeLimitError
+from bf16conv.verify.agreement import BoxWatch, EntityWatch
 from bf16conv.verify.budget import OutOfTime
 from bf16conv.verify.coverage import Coverage, coverage, like_branches
 from bf16conv.verify.drift import CacheError, CacheWatch, Drift, StepError
 from bf16conv.verify.gate import Gate
 from bf16conv.verify.generation import ConvertedFailed, Generating, Generation, TokenWatch
-from bf16conv.verify.neighbours import Neighbours, NeighbourWatch, pooling_of
+from bf16conv.verify.neighbours import Neighbours, NeighbourWatch
 from bf16conv.verify.next_tokens import NextTokens, NextTokenWatch
 from bf16conv.verify.task import Accuracy, OwnScore, TaskScore
 
@@ -149,10 +150,15 @@ class _Comparer:
         classes = {name: Classes.YES if gate.has("top1") else classes_of(values[name]) for name in measures.outputs}
         self._differences = {name: Difference(closeness=gate.closeness, classes=classes[name]) for name in classes}
         export, self._lists = Export.of(original.model), Lists(original.model, measures.outputs)
-        self._tasks: list[OwnScore | Accuracy] = [OwnScore(each.score, each.metric) for each in gate.each if each.score]
+        self._tasks: list[OwnScore | Accuracy | BoxWatch | EntityWatch]
+        self._tasks = [OwnScore(each.score, each.metric) for each in gate.each if each.score]
+        scores_first = sorted(classes, key=lambda name: classes[name].value)
+        for metric, watch in (("boxes", BoxWatch), ("entities", EntityWatch)):
+            if gate.has(metric):
+                self._tasks.append(watch(scores_first, export))
         if measures.labels:
-            self._tasks.append(Accuracy(measures.labels, sorted(classes, key=lambda name: classes[name].value), export))
-        self._neighbours = NeighbourWatch(measures.outputs, pooling_of(export)) if gate.has("recall") else None
+            self._tasks.append(Accuracy(measures.labels, scores_first, export))
+        self._neighbours = NeighbourWatch(measures.outputs, export) if gate.has("recall") else None
         self._drift, stepping = Drift(), measures.stepping
         self._cache = CacheWatch(stepping.decoder, measures.outputs) if isinstance(stepping, Decoding) else None
         self._tokens = TokenWatch(measures.generating, (original, converted)) if measures.generating else None

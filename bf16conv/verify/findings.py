@@ -82,7 +82,8 @@ def judge(gates: Gate, found: Comparison, *, synthetic: bool = False) -> Judgeme
                 listed.append(finding if gates.is_set or not _is_default_warning(finding) else _counted(finding))
         gated = [(gate.value(output), gate.limit(output.name)) for output in found.outputs]
         if gate.judges_a_task:
-            gated = [(found.gated_score(gate), gate.limits[EVERY_OUTPUT])]
+            is_suspect = (task := found.task_of(gate)) and task.suspect  # then no conversion need do better
+            gated = [] if is_suspect else [(found.gated_score(gate), gate.limits[EVERY_OUTPUT])]
         losses += (gate.excess(value, limit) for value, limit in gated if value is not None and limit is not None)
     listed.sort(key=lambda finding: finding.severity != "fail")
     is_task = any(gate.judges_a_task for gate in gates.each)  # the user is then the judge of what a warning means
@@ -184,17 +185,23 @@ def _of_the_task(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Fin
     if found.gated_score(gate) is None and not found.crash:
         yield _finding("not_measured", True, 0, metric=gate.metric)
     if gate.has("recall") and (near := found.neighbours):
+        if near.left_out:
+            yield _finding("module_left_out", False, 0, module=near.left_out)
         if near.samples < FEWEST_SAMPLES:
             yield _finding("too_few_neighbours", True, 0, count=near.samples, least=FEWEST_SAMPLES)
         elif (over := gate.excess(near.recall, limit)) > 1:
             yield _finding("neighbours_lost", True, over, recall=near.recall, nearest=near.nearest, limit=limit)
     if not (task := found.task_of(gate)):
         return
+    scores = {"original": task.original, "converted": task.converted}
     if math.isnan(task.drop) or math.isinf(task.converted):
         side = "converted" if math.isfinite(task.original) else "original"
         yield _finding("score_not_finite", True, metric=task.name, side=side)
+    elif task.samples == 0:
+        yield _finding("nothing_found", True, 0, metric=task.name)
+    elif task.suspect:
+        yield _finding("metric_suspect", gate.excess(task.drop, limit) > 1, 0, metric=task.name, **scores)
     elif (over := gate.excess(task.drop, limit)) > 1:
-        scores = {"original": task.original, "converted": task.converted}
         yield _finding("score_fell", True, over, metric=task.name, **scores, limit=limit, is_share=gate.is_share)
 
 

@@ -5,16 +5,16 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from bf16conv.config import user_code
-from bf16conv.config.request import EVERY_OUTPUT, GENERATION_METRICS, IN_PERCENT, Limits, Metric, Request
+from bf16conv.config.request import AGREEMENTS, EVERY_OUTPUT, GENERATION_METRICS, IN_PERCENT, Limits, Metric, Request
 from bf16conv.metrics.difference import OutputError
 from bf16conv.support.diagnostics import FrozenDict
 from bf16conv.support.errors import Error, suggest
 from bf16conv.verify.task import Score
 
 OUTPUT_METRICS = ("rel_l2", "cosine", "max_abs", "top1")  # measured on each output
-TASK_METRICS = ("accuracy", "recall", *GENERATION_METRICS)  # measured on the model
+TASK_METRICS = ("accuracy", "recall", *AGREEMENTS, *GENERATION_METRICS)  # measured on the model
 FROM_BELOW = {"cosine", "top1", "recall"}
-LOSS_SHARES = {"rel_l2", "accuracy", "disagreement", "wer"}  # at 1, all is lost
+LOSS_SHARES = {"rel_l2", "accuracy", "disagreement", "wer", *AGREEMENTS}  # at 1, all is lost
 DEFAULT_TOLERANCE = 0.01  # of tuning, and of a task's score
 
 

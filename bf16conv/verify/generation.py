@@ -13,8 +13,9 @@ from bf16conv.data.batches import Batch
 from bf16conv.numerics.formats import Array
 from bf16conv.steps.continuation import Continuation, Decoders, TokenRules
 from bf16conv.steps.stepping import Decoding, Step, Stepping, as_given, forced, queued
-from bf16conv.support.errors import ExecutionError, NoKernelError
+from bf16conv.support.errors import Error, ExecutionError, NoKernelError
 from bf16conv.verify.next_tokens import divergence
+from bf16conv.verify.task import best_classes
 from bf16conv.verify.texts import Texts, TextWatch, Wording, Words
 
 Result = TypeVar("Result")
@@ -31,6 +32,7 @@ class Generation:
     first_difference: int | None  # the earliest token, from 1
     first_difference_in: str | None  # the batch
     end_to_end: bool = False  # through the other models of an encoder-decoder
+    by_frames: bool = False  # of a CTC model, whose tokens are those of its frames
     texts: tuple[Texts, ...] = ()  # of free running, those that differ first
     words: Words | None = None
 
@@ -60,7 +62,7 @@ Route = Callable[[Batch, tuple[Session, Session], tuple[Outputs, Outputs]], Iter
 class Generating:
     count: int  # the most tokens
     ends: tuple[int, ...] = ()
-    route: Route | None = None  # without one, the model is a decoder that generates alone
+    route: Route | None = None  # without one, the model is a decoder that generates alone, or a CTC model
     wording: Wording | None = None
 
 
@@ -102,7 +104,7 @@ class TokenWatch:
         self._texts = TextWatch(generating.wording) if generating.wording else None
         self._text = _Text(generating.ends)
         self._tokens = self._agreeing = 0
-        self._divergence = 0.0
+        self._divergence, self._by_frames = 0.0, False
         self._first: tuple[int, str] | None = None
 
     def add(self, stepping: Stepping, batch: Batch, step: Step, feed: Feed, both: tuple[Outputs, Outputs]) -> bool:
@@ -111,7 +113,9 @@ class TokenWatch:
             if step.is_scored:
                 self._add_pipelines(self._generating.route(batch, self._sessions, both))
             return False
-        assert isinstance(stepping, Decoding)
+        if not isinstance(stepping, Decoding):
+            self._add_frames(batch, both)
+            return False
         backs = range(0 if step.number else forced(batch), -1, -1)
         return step.number >= queued(batch) and any(self._add_step(stepping, batch, feed, both, back) for back in backs)
 
@@ -126,6 +130,7 @@ class TokenWatch:
             first_difference=token,
             first_difference_in=label,
             end_to_end=self._generating.route is not None,
+            by_frames=self._by_frames,
             texts=self._texts.listed() if self._texts else (),
             words=self._texts.words() if self._texts else None,
         )
@@ -141,6 +146,19 @@ class TokenWatch:
             decoders, rules = Decoders(original.model, original.model), TokenRules()
             self._finish(batch, partial(Continuation, decoders, converted, converted, as_given(batch), rules))
         return is_done
+
+    def _add_frames(self, batch: Batch, both: tuple[Outputs, Outputs]) -> None:
+        """A CTC model gives its whole text at once, as scores for each frame."""
+        name = next((name for name in ("logits", *both[0]) if np.ndim(both[0].get(name, 0)) == 3), None)
+        if not (name and self._texts):
+            raise Error("--metric wer needs a CTC model's output of [batch, frames, tokens]")
+        before, after = both[0][name], both[1][name]
+        after = after if np.shape(after) == before.shape else np.full_like(before, np.nan)
+        tokens = before.argmax(-1), best_classes(after, -1)
+        self._tokens, self._by_frames = self._tokens + tokens[0].size, True
+        self._agreeing += int(np.count_nonzero(tokens[0] == tokens[1]))
+        self._divergence += sum(map(divergence, before, after))
+        self._texts.add_frames(batch, *tokens)
 
     def _add_pipelines(self, pipelines: Iterable[Rivals]) -> None:
         for rivals in pipelines:

@@ -1,15 +1,20 @@
 """Whether an embedding model still finds the same nearest neighbours."""
 
+import json
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import dropwhile
 
 import numpy as np
 
 from bf16conv.backends.interface import Outputs
 from bf16conv.data.batches import Batch
-from bf16conv.data.export import Export
+from bf16conv.data.export import Export, library
 from bf16conv.numerics.formats import Array, is_real
-from bf16conv.support.errors import Error
+from bf16conv.support.errors import Error, brief
+from bf16conv.verify.task import real_tokens
 
 FEWEST_SAMPLES = 5
 _NEAREST = 10
@@ -25,19 +30,27 @@ _POOLINGS = {  # as sentence-transformers named its switches, and as it now name
     "pooling_mode_weightedmean_tokens": "weightedmean",
     "pooling_mode_lasttoken": "lasttoken",
 }
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "Identity": np.asarray,
+    "Tanh": np.tanh,
+    "ReLU": lambda x: np.maximum(x, 0),
+    "Sigmoid": lambda x: (1 + np.tanh(x / 2)) / 2,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Neighbours:
     output: str
     pooling: str | None  # None if the output is one vector a sample
+    modules: tuple[str, ...]  # the Dense ones of sentence-transformers that followed the pooling
+    left_out: str | None  # the first module that could not
     samples: int
     queries: int  # the samples, evenly spread, whose neighbours are looked for among all
     nearest: int  # how many of each sample's are looked for
     recall: float  # the share of them that stay
 
 
-def pooling_of(export: Export) -> str:
+def _pooling_of(export: Export) -> str:
     given = export.settings("1_Pooling/config.json")
     named = given.get("pooling_mode") or [mode for switch, mode in _POOLINGS.items() if given.get(switch)] or "mean"
     modes = named if isinstance(named, list) else [named]
@@ -47,8 +60,8 @@ def pooling_of(export: Export) -> str:
 
 
 class NeighbourWatch:
-    def __init__(self, names: list[str], pooling: str) -> None:
-        self._names, self._pooling = names, pooling
+    def __init__(self, names: list[str], export: Export) -> None:
+        self._names, self._export, self._pooling = names, export, _pooling_of(export)
         self._chosen: tuple[str, bool] | None = None  # the output, and whether it needs pooling
         self._vectors: list[tuple[Array, Array]] = []
 
@@ -56,8 +69,7 @@ class NeighbourWatch:
         name, _ = self._chosen = self._chosen or self._choose(expected)
         before = expected[name]
         after = actual[name] if np.shape(actual[name]) == before.shape else before * np.nan
-        masks = (array for key, array in batch.feed.items() if "mask" in key and np.shape(array) == before.shape[:2])
-        mask = next(masks, np.ones(before.shape[:2])) != 0
+        mask = real_tokens(batch, before.shape[:2])
         vectors = self._pooled(before, mask), self._pooled(after, mask)
         if self._vectors and vectors[0].shape[1] != self._vectors[0][0].shape[1]:
             raise Error(f"{batch.label}: --metric recall needs vectors of one length, and those of {name!r} vary")
@@ -66,7 +78,17 @@ class NeighbourWatch:
     def result(self) -> Neighbours | None:
         if not self._chosen:
             return None
-        before, after = (_unit(np.concatenate(side)) for side in zip(*self._vectors, strict=True))
+        vectors: Array = np.stack([np.concatenate(side) for side in zip(*self._vectors, strict=True)])
+        applied, left_out = list[str](), None
+        for kind, path in _modules_after_pooling(self._export) if self._chosen[1] else ():
+            if kind == "Dense" and (made := _dense(vectors, self._export, path)) is not None:
+                vectors, applied = made, [*applied, path]
+            elif kind == "Normalize":
+                vectors = _unit(vectors)
+            elif kind != "Dropout":
+                left_out = path or kind
+                break
+        before, after = _unit(vectors)
         count = len(before)
         nearest = min(max((count - 1) // _OTHERS_FOR_EACH, 1), _NEAREST, count - 1)
         queries = np.linspace(0, count - 1, min(count, _QUERIES)).round().astype(int)
@@ -75,6 +97,8 @@ class NeighbourWatch:
         return Neighbours(
             output=self._chosen[0],
             pooling=self._pooling if self._chosen[1] else None,
+            modules=tuple(applied),
+            left_out=left_out,
             samples=count,
             queries=len(queries),
             nearest=nearest,
@@ -90,7 +114,6 @@ class NeighbourWatch:
         return name, np.ndim(outputs[name]) == 3
 
     def _pooled(self, output: Array, mask: Array) -> Array:
-        """Only a vector's direction counts, so a sum serves for a mean."""
         if output.ndim != 3:
             return np.asarray(output.reshape(*output.shape[:2], -1).mean(-1))
         rows = np.arange(len(output))
@@ -101,13 +124,39 @@ class NeighbourWatch:
                 return np.asarray(output[rows, -1 - mask[:, ::-1].argmax(1)])
             case "max":
                 return np.asarray(np.where(mask[..., None], output, -np.inf).max(1))
-        weights = np.arange(1, output.shape[1] + 1)[:, None] if self._pooling == "weightedmean" else 1
-        return np.asarray(np.where(mask[..., None], output * weights, 0).sum(1))
+        weights = mask[..., None] * (
+            np.arange(1, output.shape[1] + 1)[:, None] if self._pooling == "weightedmean" else 1
+        )
+        total = np.maximum(weights.sum(1), 1) ** (0.5 if self._pooling == "mean_sqrt_len_tokens" else 1)
+        return np.asarray(np.where(mask[..., None], output * weights, 0).sum(1) / total, np.float32)
+
+
+def _modules_after_pooling(export: Export) -> list[tuple[str, str]]:
+    """The class and the folder of each, as modules.json lists them."""
+    if not (export.folder and (file := export.folder / "modules.json").is_file()):
+        return []
+    try:
+        listed = [(each["type"].rpartition(".")[2], str(each["path"])) for each in json.loads(file.read_bytes())]
+    except (OSError, ValueError, TypeError, KeyError, AttributeError) as error:
+        raise Error(f"{file}: is no list of modules: {brief(error)}") from error
+    return list(dropwhile(lambda module: module[0] != "Pooling", listed))[1:]
+
+
+def _dense(vectors: Array, export: Export, path: str) -> Array | None:
+    """None if the module's files are missing, or do not fit."""
+    safetensors, settings = library("safetensors"), export.settings(f"{path}/config.json")
+    activation = str(settings.get("activation_function", "Tanh")).rpartition(".")[2]
+    with suppress(OSError, KeyError, ValueError, TypeError, safetensors.SafetensorError):
+        stored = library("safetensors.numpy").load_file(f"{export.folder}/{path}/model.safetensors")
+        if stored.keys() <= {"linear.weight", "linear.bias"}:
+            held = {name: array.astype(np.float32) for name, array in stored.items()}
+            return _ACTIVATIONS[activation](vectors @ held["linear.weight"].T + held.get("linear.bias", 0))
+    return None
 
 
 def _unit(vectors: Array) -> Array:
     with np.errstate(all="ignore"):
-        return np.asarray(vectors / np.linalg.norm(vectors.astype(np.float64), axis=1, keepdims=True))
+        return np.asarray(vectors / np.linalg.norm(vectors.astype(np.float64), axis=-1, keepdims=True))
 
 
 def _staying(before: Array, after: Array, rows: Array, nearest: int) -> int:

@@ -25,6 +25,7 @@ from bf16conv.support.errors import Error, suggest
 Score = Callable[..., float | Mapping[str, float]]
 _LISTED_FLIPS = 100
 _STANDARD_ERRORS = 3
+_NEARLY = 1e-3  # a score may miss its best by this much, as one with an epsilon in its divisor does
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,9 +52,10 @@ class TaskScore:
     name: str
     original: float
     converted: float
-    figures: tuple[Figure, ...] = ()  # if the user's function names some
-    samples: int | None = None  # this and the rest are only known of accuracy
-    chance: float | None = None  # what predictions would score that have nothing to do with the labels
+    figures: tuple[Figure, ...] = ()  # if the metric names some
+    suspect: bool = False  # it compares with the reference, and does not give that its best score
+    samples: int | None = None  # that a built-in metric counted: labels, boxes or tokens
+    chance: float | None = None  # of accuracy, as the rest are: what predictions unrelated to the labels would score
     flips: int | None = None
     flipped: tuple[Flip, ...] = ()
 
@@ -93,7 +95,10 @@ class OwnScore:
             figures.append(Figure(name=name, original=original, converted=converted))
         first = figures[0]
         named = tuple(figures) if first.name else ()
-        return TaskScore(name=self._name, original=first.original, converted=first.converted, figures=named)
+        suspect = self._takes_reference and not _is_best(first.original, first.converted)
+        return TaskScore(
+            name=self._name, original=first.original, converted=first.converted, figures=named, suspect=suspect
+        )
 
     def _figures(self, outputs: Outputs, batch: Batch, expected: Outputs) -> dict[str, float]:
         """The function gets copies, since it may work in place."""
@@ -105,6 +110,11 @@ class OwnScore:
         except (TypeError, ValueError) as error:
             kinds = ", ".join(dict.fromkeys(type(figure).__name__ for figure in named.values()))
             raise Error(f"the metric {self._name} must return one number, or a dict of numbers, not {kinds}") from error
+
+
+def _is_best(own: float, other: float) -> bool:
+    """Whether a comparison of float32 with itself can have scored so: 1 as a share, or 0 as a negated distance."""
+    return not (own < -_NEARLY or _NEARLY < own < 1 - _NEARLY or other > own + _NEARLY * max(abs(own), 1))
 
 
 class Accuracy:
@@ -184,6 +194,12 @@ def _holds_text(given: Any) -> bool:
     return isinstance(given, np.ndarray) and given.size > 0 and isinstance(given.flat[0], str)
 
 
+def real_tokens(batch: Batch, shape: tuple[int, ...]) -> Array:
+    """Which of the [batch, length] places are no padding."""
+    masks = (array for key, array in batch.feed.items() if "mask" in key and np.shape(array) == shape)
+    return np.asarray(next(masks, np.ones(shape)) != 0)
+
+
 def labels_of(batch: Batch, key: str) -> Array:
     held = batch.held
     if key not in held:
@@ -209,17 +225,17 @@ def _reading(output: Any, labels: Array) -> tuple[Array, Callable[[Array], Array
             (classes, lambda held: held.astype(np.int64).reshape(classes.shape)) if output.size == labels.size else None
         )
     if output.shape == classes.shape and output.ndim > 1 and (classes.sum(-1) == 1).all():  # one-hot
-        return classes.argmax(-1), lambda held: _best(held, -1)
+        return classes.argmax(-1), lambda held: best_classes(held, -1)
     if output.size == classes.size and classes.max() <= 1:  # yes or no, from a probability or from a logit
         threshold = 0.5 if output.min() >= 0 and output.max() <= 1 else 0
         return classes, lambda held: np.where(np.isnan(held), -1, held > threshold).reshape(classes.shape)
     for axis in (-1, 1)[: output.ndim]:
         rest = np.delete(output.shape, axis).tolist()
         if [n for n in rest if n != 1] == [n for n in classes.shape if n != 1] and classes.max() < output.shape[axis]:
-            return classes, lambda held, axis=axis: _best(held, axis).reshape(classes.shape)
+            return classes, lambda held, axis=axis: best_classes(held, axis).reshape(classes.shape)
     return None
 
 
-def _best(scores: Array, axis: int) -> Array:
+def best_classes(scores: Array, axis: int) -> Array:
     """A row with a NaN names no class."""
     return np.where(np.isnan(scores).any(axis), -1, scores.argmax(axis))

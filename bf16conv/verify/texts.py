@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from bf16conv.data.batches import Batch
 from bf16conv.data.export import Export, library
+from bf16conv.numerics.formats import Array
 from bf16conv.support.errors import Error
 from bf16conv.verify.task import labels_of
 
@@ -61,9 +63,18 @@ class TextWatch:
         self._listed: list[Texts] = []
         self._errors, self._words = np.zeros(2), 0
 
-    def add(self, batch: Batch, before: list[list[int]], after: list[list[int]]) -> None:
+    def add_frames(self, batch: Batch, before: Array, after: Array) -> None:
+        """In CTC, a run of one token is one token. The blank that parts two runs is the padding token."""
+        dropped = {-1, self._wording.tokenizer.pad_token_id}
+        first, second = (
+            [[token for token, _ in groupby(row) if token not in dropped] for row in side.tolist()]
+            for side in (before, after)
+        )
+        self.add(batch, first, second, group_tokens=False)
+
+    def add(self, batch: Batch, before: list[list[int]], after: list[list[int]], **options: bool) -> None:
         decode = self._wording.tokenizer.decode
-        sides = [[decode(row, skip_special_tokens=True) for row in rows] for rows in (before, after)]
+        sides = [[decode(row, skip_special_tokens=True, **options) for row in rows] for rows in (before, after)]
         for row, (original, converted) in enumerate(zip(*sides, strict=True)):
             self._listed.append(
                 Texts(batch=batch.sample_name(row) or batch.label, row=row, original=original, converted=converted)

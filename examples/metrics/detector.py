@@ -1,4 +1,4 @@
-"""Gates for a detector: are float32's confident boxes still there? They need no labels.
+"""Metrics of your own that compare with float32. For a detector, try the built-in `--metric boxes` first.
 
     bf16conv diff model.onnx model.bf16.onnx --data images/ --metric examples/metrics/detector.py:boxes --tolerance 2%
 

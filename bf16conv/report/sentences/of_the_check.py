@@ -44,7 +44,7 @@ def _score_fell(metric: str, original: float, converted: float, limit: float, is
 
 def _generation_misses(metric: str, limit: float, **figures: Any) -> str:
     if metric == "wer":
-        return f"the word error rate misses the tolerance of {_limit(metric, limit)}; {_TOKENS.format(**figures)}"
+        return f"the word error rate misses the tolerance of {_limit(metric, limit)}"
     return f"{_TOKENS.format(**figures)}, which misses the tolerance of {_limit(metric, limit)} on {metric}"
 
 
@@ -87,6 +87,15 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     ),
     "score_not_finite": "{metric} is not a finite number for the {side} model, so the tolerance is not met",
     "score_fell": _score_fell,
+    "nothing_found": "neither model finds any {metric} in this data, so the tolerance is not met; give data with some",
+    "metric_suspect": (
+        "{metric} scores float32 against itself at {original:.4g}, which is not its best, and the converted model at "
+        "{converted:.4g}. So the metric is suspect, not the conversion: check that it reads these outputs rightly"
+    ),
+    "module_left_out": (
+        "recall is measured before the module {module!r}: only a Dense with a usual activation and a model.safetensors "
+        "that fits can be applied. Export the whole model with its modules"
+    ),
     "generation_misses_tolerance": _generation_misses,
     "neighbours_lost": lambda recall, nearest, limit, **_: (
         f"{recall:.2%} of each sample's {counted(nearest, 'nearest neighbour')} stay, which misses the tolerance of "
