@@ -344,3 +344,32 @@ def test_a_bfloat16_source_becomes_float16():
 def test_a_conversion_that_changes_nothing_says_so_first(tmp_path, model, why):
     first, second = cli("convert", saved(model, tmp_path / "m.onnx")).stdout.splitlines()[:2]
     assert first.startswith("NOTHING WAS CONVERTED") and why in first and second.startswith("WARN")
+
+
+STANDARDIZED = [
+    "c = Sub (x, mean)  n = Div (c, deviation)",
+    "c = Sub (x, mean)  n = Mul (inverse, c)",
+    "c = Add (x, negative)  f = Flatten (c)  n = Div (f, deviation)",
+    "s = Sqrt (variance)  c = Sub (x, mean)  n = Div (c, s)",
+]
+
+
+def standardized(body):
+    mean, deviation = np.float32([2e5, 1.7e9, *[3] * 30]), np.float32([9e3, 4e4, *[1] * 30])
+    stored = {"mean": mean, "negative": -mean, "deviation": deviation, "inverse": 1 / deviation}
+    layers = "a = MatMul (n, w)  r = Add (a, n)  y = MatMul (r, w)"
+    text = f"(float[4, 32] x) => (float[4, 32] y) {{ {body}  {layers} }}"
+    return parse(text, w=weight(32, 32), variance=deviation**2, **stored), {"x": mean + deviation * randn(4, 32)}
+
+
+@pytest.mark.parametrize("body", STANDARDIZED)
+def test_a_stored_mean_beyond_the_range_keeps_only_its_standardization(body):
+    model, feed = standardized(body)
+    result = convert(model, dtype="float16", data=feed)
+    assert [precisions(result)[name] for name in "cnary"] == ["float32"] * 2 + ["float16"] * 3
+    assert_close(model, result, feed, 0.002)
+
+
+def test_a_huge_offset_that_is_scaled_up_keeps_the_next_layer():
+    model, _ = standardized("c = Sub (x, mean)  n = Mul (c, deviation)")
+    assert precisions(convert(model, dtype="float16", no_verify=True))["a"] == "float32"

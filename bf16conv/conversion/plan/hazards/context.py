@@ -8,10 +8,20 @@ from bf16conv.config.targets import Target
 from bf16conv.conversion.plan.flow import Flow, Vertex, reach
 from bf16conv.conversion.plan.idioms import Idioms
 from bf16conv.conversion.plan.plan import Reason
+from bf16conv.ir.affine import affine
 from bf16conv.ir.contents import looks_trained
 from bf16conv.ir.graph import Value, present
-from bf16conv.ir.ops import BILINEAR, HEAVY, INTEGER_HEAVY, NOISE_SOURCES, SHAPE_READERS, SPARSE_SEGMENT, Reach
-from bf16conv.ir.origins import source
+from bf16conv.ir.ops import (
+    BILINEAR,
+    HEAVY,
+    INTEGER_HEAVY,
+    NOISE_SOURCES,
+    SCALINGS,
+    SHAPE_READERS,
+    SPARSE_SEGMENT,
+    Reach,
+)
+from bf16conv.ir.origins import made_by, rearranged, source
 from bf16conv.ir.work import Estimate
 from bf16conv.numerics.formats import Format
 
@@ -50,6 +60,16 @@ class Context:
     @cached_property
     def estimate(self) -> Estimate:
         return Estimate(self.flow.model)
+
+    def standardizes(self, vertex: Vertex) -> bool:
+        """Whether it ends (x - mean) / deviation on an input, so that its result is ordinary whatever the mean."""
+        data = [value for value in vertex.operands() if value in self.data]
+        if vertex.kind not in SCALINGS or len(data) != 1 or data[0] in self.learned or not self.feeds_heavy(vertex):
+            return False
+        shift, step = made_by(rearranged(data[0]), "Sub", "Add"), affine(vertex.node)
+        if not shift or all(value in self.data for value in shift.inputs):
+            return False
+        return bool(abs(step.scale).min() < 1) if step else vertex.kind == "Mul" or data[0] is vertex.inputs[0]
 
     def works_on_raw_values(self, vertex: Vertex) -> bool:
         """Whether it reads only inputs, positions and constants, and no activations from an earlier layer."""

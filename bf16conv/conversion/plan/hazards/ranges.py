@@ -72,6 +72,8 @@ def _pin_while_extreme(context: Context, masks: Masks, start: Iterable[Value], r
     """Pins the nodes that make or read these values, and goes on downstream while the results may be as large."""
 
     def keeps(vertex: Vertex, value: Value) -> bool:
+        if value in masks.huge and context.standardizes(vertex):
+            return False
         if vertex.kind in {"Div", "Clip"}:  # a large divisor or a bound brings the result back to an ordinary size
             divisor = vertex.inputs[1] if vertex.kind == "Div" else None
             return value is vertex.inputs[0] and divisor not in context.data and divisor not in masks.huge
