@@ -25,6 +25,7 @@ IDIOMS: dict[str, tuple[str, ...]] = {
     "Softmax": ("Softmax",),
     "GELU": ("Gelu", "BiasGelu", "FastGelu", "QuickGelu"),
     "Lookup": (),
+    "Residual": (),
 }
 IDIOMS_BY_OP = {op: idiom for idiom, ops in IDIOMS.items() for op in ops}
 

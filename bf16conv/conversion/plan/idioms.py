@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from bf16conv.config.rules import IDIOMS_BY_OP
-from bf16conv.conversion.plan.flow import Flow
-from bf16conv.ir.graph import Node, Value
-from bf16conv.ir.ops import PRODUCTS, SPARSE_SEGMENT
-from bf16conv.ir.origins import made_by, scalar, source
+from bf16conv.conversion.plan.flow import Flow, Vertex
+from bf16conv.ir.graph import Node, Value, present
+from bf16conv.ir.ops import COPIERS, PRODUCTS, SPARSE_SEGMENT
+from bf16conv.ir.origins import made_by, rearranged, scalar, source
 
 
 @dataclass
@@ -54,7 +54,22 @@ def find_idioms(flow: Flow) -> Idioms:
             idioms.add("Softmax", _softmax(node))
         elif kind == "Sqrt" or (kind == "Pow" and scalar(node.inputs[1]) in {0.5, -0.5}):
             _norm(flow, node, idioms)
+    idioms.add("Residual", _residual_sums(flow, idioms))
     return idioms
+
+
+def _residual_sums(flow: Flow, idioms: Idioms) -> list[Node]:
+    """The sums of computed tensors that lead straight to a LayerNorm or an RMSNorm, as in a transformer."""
+
+    def adds(vertex: Vertex) -> bool:
+        if vertex.kind not in {"Add", "Sum"} or idioms.normalises(vertex.node):
+            return False
+        return not any(value.constant for value in present(map(rearranged, vertex.inputs)))
+
+    norms = (node for node, names in idioms.names.items() if "LayerNorm" in names or "RMSNorm" in names)
+    read = (value for node in norms for value in present(node.inputs[:2]))
+    stream = flow.upstream(read, lambda vertex: vertex.kind in COPIERS or adds(vertex))
+    return [vertex.node for value in stream if (vertex := flow.maker.get(value)) and adds(vertex)]
 
 
 def squared(node: Node | None) -> Value | None:
