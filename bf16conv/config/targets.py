@@ -42,6 +42,8 @@ _TARGET = {
     "widens": TEXTS,
     "one_type": TEXTS,
     "slow": TEXTS,
+    "plugins": TEXTS,
+    "narrows_quantized": TEXTS,
     "computes_in": TABLE,
     "compute_capability": TABLE,
     "refuses": TABLES,
@@ -52,7 +54,7 @@ _TARGET = {
     "arithmetic": TABLES,
     "kernels": TABLE,
 }
-_REFUSAL = {"what": TEXT, "op": TEXTS, "types": TEXTS, "attribute": TEXT, "values": TEXTS}
+_REFUSAL = {"what": TEXT, "op": TEXTS, "types": TEXTS, "attribute": TEXT, "values": TEXTS, "plugin": FLAG}
 _REFUSAL |= dict.fromkeys(("input", "computed_input", "unstored_input", "output"), NUMBER) | {"opsets": RANGE}
 _METHOD = {"op": TEXTS, "types": TEXTS, "accumulator": TEXT, "partial_sums": NUMBER, "throughout": FLAG}
 _METHOD |= {"starts_at_bias": FLAG, "evidence": TEXT, "source": TEXT}
@@ -74,6 +76,7 @@ class Refusal:
     unstored_input: int | None = None  # is no constant, not even behind a Cast or an Identity
     output: int | None = None
     opsets: Sequence[int] = (0, 2**31)  # the first and the last, of the model
+    plugin: bool = False  # it loads where a plugin is at hand, so we only avoid writing it
 
     def holds_at(self, opset: int) -> bool:
         return self.opsets[0] <= opset <= self.opsets[1]
@@ -115,6 +118,9 @@ class Target:
     weights_only: bool = False
     one_type: frozenset[str] = field(default_factory=frozenset)  # ops whose float operands must all agree
     slow: frozenset[str] = frozenset()  # ops that it runs slowly, so that no rewrite of ours may add them
+    plugins: Sequence[str] = ()  # patterns of the unknown ops that it takes from a plugin
+    # "weights" and "activations": which quantized tensors it still fuses into their readers if the scales are 16-bit
+    narrows_quantized: Sequence[str] = ()
     computes_in: Mapping[str, str] = field(default_factory=dict)  # by 16-bit type, the hardware that it needs
     widens: frozenset[str] = frozenset()  # types that it computes in float32 where it has no kernel for them
     fallback: "Target | None" = None  # where a node with no kernel runs instead
@@ -240,9 +246,13 @@ def _check(table: Any) -> None:
     check_table(table.get("computes_in", {}), dict.fromkeys(_TYPES, TEXT))
     for refusal in table.get("refuses", ()):
         check_table(refusal, _REFUSAL, required=["what"])
-    for key in ("covers", "loads_on"):
-        if unknown := set(table.get(key, ())) - set(RUNTIMES):
-            raise Error(f"{key!r} names {min(unknown)!r}; use any of {', '.join(RUNTIMES)}")
+    for key, known in {
+        "covers": RUNTIMES,
+        "loads_on": RUNTIMES,
+        "narrows_quantized": ("weights", "activations"),
+    }.items():
+        if unknown := set(table.get(key, ())) - set(known):
+            raise Error(f"{key!r} names {min(unknown)!r}; use any of {', '.join(known)}")
     if "float32" in table and check_table(table["float32"], _FLOAT32, _FLOAT32)["computed_in"] not in {
         "tf32",
         "bfloat16",
@@ -273,6 +283,8 @@ def _target(table: dict[str, Any]) -> Target:
         weights_only=table.get("weights_only", False),
         one_type=frozenset(table.get("one_type", ())),
         slow=frozenset(table.get("slow", ())),
+        plugins=table.get("plugins", ()),
+        narrows_quantized=table.get("narrows_quantized", ()),
         computes_in=table.get("computes_in", {}),
         widens=frozenset(table.get("widens", ())),
         fallback=_built_in(table["fallback"]) if "fallback" in table else None,

@@ -16,6 +16,7 @@ from bf16conv.conversion.rewrite.casts import rewrite
 from bf16conv.conversion.rewrite.fences import fence_norms
 from bf16conv.ir.graph import Model
 from bf16conv.ir.inference import infer_types
+from bf16conv.ir.ops import SEARCHES
 from bf16conv.support.collector import collector_paused
 from bf16conv.support.diagnostics import Diagnostic, note
 from bf16conv.support.errors import Error
@@ -60,6 +61,8 @@ class Candidate:
             found.append(note("open_with", target=target.name, how=target.float32.how))
         if not format.has_full_range and self.ranges is None and self.plan.narrow and not self.options.user.measured:
             found.append(note("ranges_unmeasured", dtype=format.name))
+        if not format.has_full_range and self.plan.narrow:
+            found += (note("search_unseen", op=each.node.op) for each in self.analysis.flow.of_kind(*SEARCHES))
         return tuple(found)
 
     def rebuilt(self, added: RuleFile) -> "Candidate":

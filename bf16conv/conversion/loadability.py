@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from bf16conv.config.rules import Globs
 from bf16conv.config.targets import Refusal, Target
 from bf16conv.conversion.plan.legality import kernel_types
 from bf16conv.ir.graph import Model, Node, Value, present
@@ -31,10 +32,30 @@ def what_stops(model: Model, opset_before: int, targets: Iterable[Target], forma
             Stop(refusal.what, format.name in refusal.types)
             for refusal in target.refuses
             for nodes in alike.values()
-            if _concerns(refusal, nodes[0]) and any(_applies(refusal, node, fixed) for node in nodes)
+            if not refusal.plugin
+            and _concerns(refusal, nodes[0])
+            and any(_applies(refusal, node, fixed) for node in nodes)
         )
-        lacking = _stops(model, [nodes[0] for nodes in alike.values()], opset_before, target, format)
+        own = [nodes[0] for nodes in alike.values() if not _is_plugin(nodes[0], target)]
+        lacking = _stops(model, own, opset_before, target, format)
         yield min((*lacking, *refused), key=lambda stop: stop.target_helps, default=None)
+
+
+def needed_plugins(model: Model, target: Target) -> tuple[str, ...]:
+    """Lists the ops, and the uses of ops, that the runtime has only through a plugin."""
+    nodes = list(model.graph.walk()) if target.plugins else []
+    uses = ((use, node) for use in target.refuses if use.plugin for node in nodes if node.kind in use.op)
+    found = {use.what for use, node in uses if _concerns(use, node) and _applies(use, node, set)}
+    return tuple(sorted(found | {node.op for node in nodes if _is_plugin(node, target)}))
+
+
+def _is_plugin(node: Node, target: Target) -> bool:
+    """By its name, or by the attributes with which TensorRT's parser picks a plugin."""
+    if not target.plugins or standard_signature(node.domain, node.op, node.version):
+        return False
+    return Globs(target.plugins).match([node.kind]) or bool(
+        node.attributes.keys() & {"plugin_version", "plugin_namespace"}
+    )
 
 
 def moved_to_cpu(model: Model, opset_before: int, target: Target, format: Format) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from bf16conv.config.targets import RUNTIMES, load_target
 from bf16conv.conversion.build import Candidate, Range, build
 from bf16conv.conversion.headroom import Headroom, headroom
-from bf16conv.conversion.loadability import moved_to_cpu, what_stops
+from bf16conv.conversion.loadability import moved_to_cpu, needed_plugins, what_stops
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.ir.graph import FLOAT, Model, Node, present
 from bf16conv.ir.ops import CASTS, HEAVY, SHAPE_READERS
@@ -16,7 +16,7 @@ from bf16conv.ir.state import find_decoder
 from bf16conv.ir.weights import WEIGHT_ELEMENTS
 from bf16conv.ir.work import Estimate, uncounted_ops
 from bf16conv.numerics.formats import FORMATS, Format
-from bf16conv.support.diagnostics import Diagnostic, FrozenDict, warning
+from bf16conv.support.diagnostics import Diagnostic, FrozenDict, note, warning
 
 MultiplyAdds = Mapping[str, int]  # by node id
 _LISTED_RANGES = 20
@@ -44,6 +44,7 @@ class RuntimeFit:
     timed_out_after: float | None = None  # seconds, if the installed version neither loaded nor refused it in time
     slowed_by: tuple[str, ...] = ()  # ops that we wrote, and that it runs slowly
     on_cpu: tuple[str, ...] = ()  # ops that the conversion moves from its device to the CPU
+    plugins: tuple[str, ...] = ()  # what it has only through a plugin
     needs_cpu: str | None = None  # without which it is far slower than the original
 
 
@@ -101,8 +102,11 @@ def summarise(
         types=tuple(options.types),
         casts_added=_casts(converted.model) - _casts(converted.original),
         float32=tuple(_kept(converted)),
-        runtimes=tuple(_runtimes(converted)),
-        remarks=converted.diagnostics,
+        runtimes=(runtimes := tuple(_runtimes(converted))),
+        remarks=(
+            *converted.diagnostics,
+            *(note("needs_plugin", target=fit.name, ops=fit.plugins) for fit in runtimes if fit.plugins),
+        ),
         unchanged=unchanged,
         shortfalls=tuple(filter(None, [blocked(converted, share) or unchanged])),
         ranges=converted.ranges and converted.ranges[:_LISTED_RANGES],
@@ -163,6 +167,7 @@ def _runtimes(converted: Candidate) -> Iterator[RuntimeFit]:
             compute_capability=runtime.compute_capability.get(format.name) if is_narrow else None,
             slowed_by=tuple(sorted(runtime.slow & written)),
             on_cpu=() if stop else moved_to_cpu(model, converted.original.opset, runtime, format),
+            plugins=() if stop else needed_plugins(model, runtime),
             needs_cpu=runtime.computes_in.get(format.name) if is_narrow and runtime.name == "openvino" else None,
         )
 

@@ -10,8 +10,8 @@ _LONGEST_CHAIN = 8  # unbounded, a long chain of Casts would cost quadratic time
 
 
 def recast_input(node: Node) -> Value | None:
-    """The input of a node that changes at most its precision: a float Cast, an Identity, or our Clip or Reshape."""
-    if node.op in {"Where", "Clip", "Reshape"}:
+    """The input of a node that changes at most its precision: a float Cast, an Identity, or our clamp or Reshape."""
+    if node.op in {"Where", "Clip", "Mul", "Reshape"}:
         return node.inputs[node.op == "Where"] if node.inserted else None
     if node.kind in CASTS or node.kind == "Identity":
         before, after = node.inputs[0], node.outputs[0]

@@ -83,6 +83,6 @@ def _store_if_small(weight: Weight, tensor: onnx.TensorProto) -> None:
 def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     yield graph
     for node in graph.node:
-        for attribute in node.attribute:
+        for attribute in () if node.domain else node.attribute:  # ONNX infers nothing there, and its names may repeat
             if attribute.type == onnx.AttributeProto.GRAPH:
                 yield from _graphs(attribute.g)

@@ -12,6 +12,7 @@ from onnx import TensorProto
 
 Array = NDArray[Any]
 CACHED_ELEMENTS = 1 << 15  # a few float32 arrays of this size stay in the processor's cache
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 SURELY_A_MASK = 1e8  # no activation gets this large
 
 

@@ -18,6 +18,8 @@ WORDS = {
     "positions": "handles positions, which 16 bits cannot hold exactly, for",
     "bits": "handles a value whose exact bit pattern is read by",
     "quantized": "is part of a quantized computation, which a Cast would disturb, around",
+    "shared_cache": "updates a cache in place, which a Cast would copy, inside",
+    "attention_mask": "builds an Attention's mask, in which only the lowest value marks a row as wholly masked",
     "earlier_conversion": "was added by an earlier conversion, and must stay as it is",
     "cancellation": "handles nearly equal values, whose difference rounding would lose, in",
     "cancellation_before": "handles a small difference, whose rounding error would be magnified by",

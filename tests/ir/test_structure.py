@@ -115,7 +115,7 @@ def test_a_sparse_initializer_survives():
 def test_quantized_weights_and_their_scales_are_untouched(dtype):
     body = "w = DequantizeLinear (q, scale)  b = MatMul (a, w)"
     model = between_matmuls(body, 21, q=randn(32, 32, scale=2).clip(-7, 7).astype(dtype), scale=np.float32(0.1001))
-    result = convert(model)
+    result = convert(model, target=ANY)  # which does not say that it fuses them in 16 bits
     assert result.model.graph.initializer[2:] == model.graph.initializer[2:]
     assert result.plan.nodes["b"].reason.endswith("which a Cast would disturb, around DequantizeLinear at w")
     assert_close(model, result, X)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import TensorProto
 
@@ -14,10 +15,10 @@ from bf16conv.backends.emulator.activations import STEPWISE, stepwise
 from bf16conv.backends.interface import Kernel
 from bf16conv.config.targets import Method, Target
 from bf16conv.ir.graph import FLOAT, Model, Node, Value, present
-from bf16conv.ir.ops import BILINEAR, HEAVY, MOVERS, PICKERS, SUMMING, kinds
+from bf16conv.ir.ops import BILINEAR, HEAVY, MICROSOFT, MOVERS, PICKERS, SUMMING, kinds
 from bf16conv.ir.shapes import Shape, infer_shapes
 from bf16conv.ir.weights import Weight
-from bf16conv.numerics.formats import BFLOAT16, Array, Format, to_tf32, widen
+from bf16conv.numerics.formats import BFLOAT16, FLOAT32_MAX, Array, Format, to_tf32, widen
 
 _ROUND_NOTHING = MOVERS | PICKERS | {"Constant"}
 _ELEMENT_WISE = kinds("Add Sub Mul Div Pow Sqrt Exp Erf Relu LeakyRelu Clip Sigmoid Tanh HardSwish Gelu")
@@ -45,7 +46,12 @@ class Arithmetic:
     @property
     def is_plain(self) -> bool:
         """So that `as_casts` says it all."""
-        return not (self.method or self.operands)
+        return not (self.method or self.operands or self._mask_format)
+
+    @property
+    def _mask_format(self) -> Format | None:
+        """Of a standard Attention's mask, where the lowest value of each type means the same."""
+        return mask.format if self.node.kind == "Attention" and (mask := self.node.input(3)) else None
 
     @property
     def only_picks(self) -> bool:
@@ -54,6 +60,8 @@ class Arithmetic:
 
     def compute(self, kernel: Kernel, inputs: list[Any]) -> list[Any]:
         """From inputs that are rounded already."""
+        if masks := self._mask_format:
+            inputs = [*inputs[:3], np.where(inputs[3] == -masks.largest, -FLOAT32_MAX, inputs[3]), *inputs[4:]]
         if self.operands:
             return self.round(kernel([*map(self.operands, inputs[:2]), *inputs[2:]]))
         if not (method := self.method) or not (format := self.formats[0]):
@@ -171,4 +179,6 @@ class Arithmetics:
 
 
 def can_emulate(kind: str, method: Method) -> bool:
-    return kind in BILINEAR | SUMMING if method.accumulator != "float" else method.throughout and kind in STEPWISE
+    if method.accumulator == "float":
+        return method.throughout and kind in STEPWISE
+    return kind in BILINEAR | SUMMING or kind == f"{MICROSOFT}MatMulNBits"

@@ -16,7 +16,7 @@ from bf16conv.backends.emulator.arithmetic import Arithmetic
 from bf16conv.backends.emulator.carrier import carrier_type
 from bf16conv.backends.onnxruntime import import_onnxruntime
 from bf16conv.ir.attributes import widened_attributes
-from bf16conv.ir.graph import Node, Value
+from bf16conv.ir.graph import Graph, Node, Value
 from bf16conv.ir.io.write import store_inline, write_node
 from bf16conv.numerics.formats import Array, widened_type
 from bf16conv.support.errors import NoKernelError, brief
@@ -47,12 +47,37 @@ def fragment(
     for node in nodes:
         proto = graph.node.add()
         bare = replace(node, outputs=[], attributes=widened_attributes(node), origins=(), source=None, folded=())
+        bare.bodies = {name: _as_carried(body, {}) for name, body in node.bodies.items()}
         write_node(bare, proto, store_inline)
         for index, made in enumerate(node.outputs):
             casts = arithmetic(node).as_casts(index, made.name) if arithmetic and made else []
             proto.output.append(casts[0].input[0] if casts else made.name if made else "")
             graph.node.extend(casts)
     return model
+
+
+def _as_carried(body: Graph, twins: dict[Value | None, Value]) -> Graph:
+    """Copies a body that a kernel runs by itself: in float32, with a pair of Casts behind each 16-bit result."""
+    for value in body.values():
+        weight = value.weight.widened() if value.weight and value.format else value.weight
+        twins[value] = Value(value.name, value.type and widened_type(value.type), value.info, weight, value.sparse)
+    nodes = []
+    for node in body.nodes:
+        inputs, outputs = ([twins.get(value, value) for value in side] for side in (node.inputs, node.outputs))
+        nodes.append(twin := node.rewired(inputs, outputs, {k: _as_carried(b, twins) for k, b in node.bodies.items()}))
+        twin.attributes = widened_attributes(node)
+        for index, made in enumerate(node.outputs):
+            casts = Arithmetic.of(node).as_casts(index, made.name) if made else []
+            if casts:
+                twin.outputs[index] = Value(casts[0].input[0])
+            for cast in casts:
+                ends = Value(cast.input[0]), twins[made] if cast is casts[-1] else Value(cast.output[0])
+                nodes.append(
+                    Node(cast.output[0], "Cast", "", node.version, [ends[0]], [ends[1]], {"to": cast.attribute[0]})
+                )
+    sides = (body.inputs, body.outputs, body.initializers)
+    ins, outs, stored = ([twins.get(value, value) for value in side] for side in sides)
+    return Graph(ins, outs, nodes, stored, body.source)
 
 
 def with_shapes(model: onnx.ModelProto, values: Sequence[Value]) -> onnx.ModelProto:

@@ -119,6 +119,8 @@ def _products(node: Node, kernel: Kernel, inputs: list[Any], exact: Array) -> Te
         return _of_matrices(a, b, node.get("alpha", 1.0), 0.0 if bias is None else node.get("beta", 1.0) * bias)
     if node.op in {"Conv", "FusedConv"}:
         return _of_convolution(node, a, b, bias)
+    if node.op == "MatMulNBits":
+        return _of_blocks(node, *inputs)
     # Any other product, such as an Einsum, gives its squares when it runs on squares.
     factors = inputs if work is Work.EINSUM else inputs[:2]
     (squares,) = kernel([*map(np.square, factors), *(x if x is None else 0 * x for x in inputs[len(factors) :])])
@@ -141,6 +143,31 @@ def _of_matrices(a: Array, b: Array, alpha: float, bias: Array | float) -> Terms
         return np.asarray(alpha * rows[(*index[:-2], index[-2])] * columns[(*index[:-2], index[-1])])
 
     return Terms(a.shape[-1] * _density(a), np.sqrt(by_row) * (abs(alpha) * np.sqrt(weights)), bias, at)
+
+
+def _of_blocks(node: Node, a: Array, packed: Array, scales: Array, *optional: Array | None) -> Terms:
+    """Each block of weights is taken to be as large, beside its scale, as those of the first columns are."""
+    zeros, _, bias = (*optional, None, None, None)[:3]
+    count, columns, bits, block = node.get("K"), node.get("N"), node.get("bits", 4), node.get("block_size")
+    scales = scales.reshape(columns, -1)
+
+    def unpacked(stored: Array, chosen: Array) -> Array:
+        rows = stored.reshape(columns, -1)[chosen]
+        if rows.dtype == np.uint8:  # the low bits come first
+            rows = (rows[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)) & ((1 << bits) - 1)
+        return rows.reshape(len(chosen), -1).astype(np.float32)
+
+    def steps(chosen: Array) -> Array:
+        middle = 1 << (bits - 1) if zeros is None else unpacked(zeros, chosen)[:, : scales.shape[1], None]
+        return np.asarray(unpacked(packed, chosen).reshape(len(chosen), -1, block) - middle)
+
+    def at(index: tuple[Array, ...]) -> Array:
+        weights = steps(index[-1]) * scales[index[-1], :, None]
+        return np.asarray(a[index[:-1]] * weights.reshape(len(weights), -1)[:, :count])
+
+    by_block = np.add.reduceat(np.square(a), np.arange(0, count, block), -1)
+    squares = by_block @ np.square(scales).T * np.square(steps(np.arange(min(columns, 16)))).mean()
+    return Terms(count * _density(a), np.sqrt(squares), 0.0 if bias is None else bias, at)
 
 
 def _of_convolution(node: Node, x: Array, w: Array, bias: Array | None) -> Terms:

@@ -11,7 +11,7 @@ from bf16conv.conversion.plan.legality import Switch
 from bf16conv.conversion.plan.plan import Reason
 from bf16conv.conversion.plan.policy import Policy
 from bf16conv.ir.graph import FLOAT
-from bf16conv.ir.ops import HEAVY, INTEGER_HEAVY
+from bf16conv.ir.ops import DEQUANTIZERS, HEAVY, INTEGER_HEAVY
 
 
 @dataclass(slots=True)
@@ -48,7 +48,21 @@ def classify(analysis: Analysis, policy: Policy, options: Options, opset_for: Op
             reason, is_refused = classed.reason if is_hazard else switch, classed.class_ != "fp32"
             classed = Classed("fp32", reason, None, kept_by_user, classed.heavy, is_refused)
         classes[vertex] = classed
+    for group in analysis.fused:
+        quantizer = next(vertex.node for vertex in group if vertex.kind in DEQUANTIZERS)
+        _give_one_type([classes[vertex] for vertex in group if vertex in classes], Reason.at("quantized", quantizer))
     return classes
+
+
+def _give_one_type(members: list[Classed], reason: Reason) -> None:
+    """All are converted, or else only those that the user forces."""
+    kept = next((classed for classed in members if classed.class_ == "fp32"), None)
+    for classed in members:
+        if not kept:
+            classed.class_ = "bf16"
+        elif classed.class_ != "fp32" and not classed.by_user:
+            classed.class_, classed.switch, classed.is_refused = "fp32", None, kept.is_refused
+            classed.reason = kept.reason if kept.is_refused else reason
 
 
 def _may_touch_float32(vertex: Vertex) -> bool:

@@ -137,14 +137,20 @@ def _switch(vertex: Vertex, parameters: _Parameters, chosen: set[str]) -> Switch
     )
 
 
-def affordable_runtimes(model: Model, vertices: Iterable[Vertex], target: Target, format: Format) -> tuple[Target, ...]:
+def affordable_runtimes(
+    model: Model, vertices: Iterable[Vertex], fused: list[list[Vertex]], target: Target, format: Format
+) -> tuple[Target, ...]:
     """Lists those of the target's `loads_on` whose kernels together keep little of the work in float32."""
     heavy, chosen = [vertex for vertex in vertices if vertex.kind in HEAVY], tuple[Target, ...]()
     opset, estimate = max(model.opset, PORTABLE_OPSET), cache(partial(Estimate, model))
+    groups = {vertex: group for group in fused for vertex in group}
+
+    def converts(legality: Legality, vertex: Vertex, *, forced: bool = False) -> bool:
+        return all(isinstance(legality.switch(v, opset, forced=forced), Switch) for v in groups.get(vertex, [vertex]))
+
     for runtime in target.loads_on:
         legality = Legality(model, replace(target, loads_on=(*chosen, runtime)), format)
-        able = (vertex for vertex in heavy if isinstance(legality.switch(vertex, opset, forced=True), Switch))
-        lost = [vertex.node for vertex in able if not isinstance(legality.switch(vertex, opset), Switch)]
+        lost = [v.node for v in heavy if converts(legality, v, forced=True) and not converts(legality, v)]
         if not lost or estimate().share(lost, model) <= LITTLE_WORK:
             chosen += (runtime,)
     return chosen

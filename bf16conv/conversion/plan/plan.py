@@ -44,6 +44,7 @@ class TypeAssignment:
     uses: frozenset[Use]  # read in the format
     copied: frozenset[Value]  # small constants that are stored in both types
     clamped: frozenset[Value]  # clipped to the format's range before their Cast
+    marking: frozenset[Value]  # clamped so that float32's lowest value becomes the format's
     filters: Mapping[Value, Filters]  # convolution weights, whose filters are each rounded as a whole
 
 

@@ -65,7 +65,13 @@ class Planner:
         filters = {} if self.options.choices.no_fold else self._filters(stored | copied)
         clamped = self.analysis.hazards.huge - values - copied
         return TypeAssignment(
-            self.options.format, frozenset(values), frozenset(uses), frozenset(copied), frozenset(clamped), filters
+            format=self.options.format,
+            values=frozenset(values),
+            uses=frozenset(uses),
+            copied=frozenset(copied),
+            clamped=frozenset(clamped),
+            marking=frozenset(self.analysis.hazards.marking),
+            filters=filters,
         )
 
     def _rulings(self) -> dict[Node, Ruling]:
@@ -121,10 +127,12 @@ class Planner:
         """The constants to store in 16 bits, and the small ones to store in both types. A weight is stored once."""
         model = self.analysis.model
         outputs = (value for scope in model.graph.scopes() for value in scope.outputs)
+        fused = (vertex for group in self.analysis.fused for vertex in group if vertex not in self.painting.narrow)
         exact = {*self.analysis.hazards.exact, *self.painting.exact_weights, *outputs}
+        exact.update(value for vertex in fused for value in vertex.operands())
         stored, copied = set(), set()
         for value in model.values():
-            if value.type != FLOAT or not (weight := value.constant):
+            if value.type != FLOAT or not (weight := value.constant) or value in self.analysis.hazards.marking:
                 continue
             readers = self.painting.readers(value)
             wanted = readers.narrow or (self.options.stores_weights and self._can_cast)

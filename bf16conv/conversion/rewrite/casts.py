@@ -9,6 +9,7 @@ from bf16conv.conversion.plan.plan import TypeAssignment
 from bf16conv.ir.graph import FLOAT, Graph, Model, Names, Node, Value, inserted_node
 from bf16conv.ir.ports import Use
 from bf16conv.ir.weights import Weight
+from bf16conv.numerics.formats import FLOAT32_MAX
 from bf16conv.passes.builder import drop_unread
 
 
@@ -76,6 +77,8 @@ class _Rewriter:
                 node.set("to", TensorProto.FLOAT)
         if narrowed and node.kind == "Cast":
             node.set("to", self._format.onnx_type)
+        elif narrowed and node.kind == "DequantizeLinear" and node.get("output_dtype"):
+            node.set("output_dtype", self._format.onnx_type)
         elif narrowed and node.kind == "ConstantOfShape":
             fill = Weight(node.get("value")).array() if "value" in node.attributes else np.zeros(1, np.float32)
             node.set("value", numpy_helper.from_array(self._format.narrow(fill)))
@@ -110,7 +113,7 @@ class _Rewriter:
         if value in self._types.copied and value.weight:
             return self._add(graph, "Constant", [], name, self._format.tensor_type, self._narrowed(value))
         if value in self._types.clamped:
-            made = self._clamp(graph, made)
+            made = self._clamp(graph, made, keeps_lowest=value in self._types.marking)
         result = self._add(graph, "Cast", [made], name, self._format.tensor_type if narrow else FLOAT)
         graph.nodes[-1].attributes["to"] = self._to[narrow]
         return result
@@ -118,22 +121,31 @@ class _Rewriter:
     def _suffixed(self, value: Value, *, narrow: bool) -> str:
         return f"{value.name}_{self._format.suffix if narrow else 'fp32'}"
 
-    def _clamp(self, graph: Graph, value: Value) -> Value:
-        """Saturate at run time. Infinities stay, since a model may test for the NaN that they make."""
+    def _clamp(self, graph: Graph, value: Value, *, keeps_lowest: bool) -> Value:
+        """Saturate at run time. Infinities stay, since a model may test for the NaN that they make.
+
+        With `keeps_lowest`, float32's lowest value becomes the format's.
+        """
         if self._model.opset < 11:  # its Clip has attributes, and its Equal takes no floats
             clipped = self._add(graph, "Clip", [value], f"{value.name}_saturated", FLOAT)
             graph.nodes[-1].set("min", -self._format.saturation)
             graph.nodes[-1].set("max", self._format.saturation)
             return clipped
-        low, high, infinity = (
-            self._add(graph, "Constant", [], f"{value.name}_{side}", FLOAT, Weight.of(np.array(bound, np.float32)))
-            for side, bound in (("low", -self._format.saturation), ("high", self._format.saturation), ("inf", np.inf))
-        )
+
+        def constant(role: str, number: float) -> Value:
+            return self._add(graph, "Constant", [], f"{value.name}_{role}", FLOAT, Weight.of(np.array(number, "f4")))
+
+        low, high = constant("low", -self._format.saturation), constant("high", self._format.saturation)
+        end = constant("inf", FLOAT32_MAX if keeps_lowest else np.inf)
         clipped = self._add(graph, "Clip", [value, low, high], f"{value.name}_clipped", FLOAT)
         # Not IsInf: on an AVX2 CPU, OpenVINO 2026.5 lets it overwrite its input, which wipes the mask.
         magnitude = self._add(graph, "Abs", [value], f"{value.name}_magnitude", FLOAT)
-        infinite = self._add(graph, "Equal", [magnitude, infinity], f"{value.name}_infinite", "tensor(bool)")
-        return self._add(graph, "Where", [infinite, value, clipped], f"{value.name}_saturated", FLOAT)
+        test, kept = "Equal", value
+        if keeps_lowest:
+            ratio = constant("ratio", self._format.largest / FLOAT32_MAX)
+            test, kept = "GreaterOrEqual", self._add(graph, "Mul", [value, ratio], f"{value.name}_lowest", FLOAT)
+        infinite = self._add(graph, test, [magnitude, end], f"{value.name}_infinite", "tensor(bool)")
+        return self._add(graph, "Where", [infinite, kept, clipped], f"{value.name}_saturated", FLOAT)
 
     def _add(
         self, graph: Graph, op: str, inputs: list[Value], name: str, type_name: str, weight: Weight | None = None

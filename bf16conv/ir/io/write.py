@@ -1,7 +1,7 @@
 """Turns a linked model back into protos."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import onnx
@@ -89,11 +89,12 @@ def write_node(node: Node, proto: onnx.NodeProto, store: Store) -> None:
     for key, body in node.bodies.items():
         name, listed, position = key.partition("#")
         if not listed:
-            write_graph(body, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, store)
-            continue
-        if position == "0":
+            proto.attribute.add(name=name, type=AttributeProto.GRAPH)
+        elif position == "0":
             proto.attribute.add(name=name, type=AttributeProto.GRAPHS)
-        write_graph(body, proto.attribute[-1].graphs.add(), store)
+        write_graph(body, written := proto.attribute[-1].graphs.add() if listed else proto.attribute[-1].g, store)
+        if node.domain:
+            _restore_interface(body, written)
     if source := node.source:
         _copy_notes(source, proto)
         if source.device_configurations:
@@ -101,6 +102,29 @@ def write_node(node: Node, proto: onnx.NodeProto, store: Store) -> None:
     for key, record in ((ORIGINS_KEY, node.origins), (FOLDED_KEY, node.folded)):
         if record:
             set_metadata(proto, key, json.dumps(record))
+
+
+def _restore_interface(body: Graph, proto: onnx.GraphProto) -> None:
+    """A foreign op may find its body's inputs and outputs by name, so they get back those that they were read with."""
+    wanted = [(value, value.info.name) for value in body.inputs if value.info]
+    wanted += zip(body.outputs, (info.name for info in body.source.output), strict=True) if body.source else ()
+    own, swaps = set(body.values()), dict[str, str]()
+    for value, name in wanted:
+        if value in own and swaps.keys().isdisjoint((value.name, name)):
+            swaps |= {value.name: name, name: value.name}
+    _rename(proto, swaps)
+
+
+def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    named: list[Any] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for each in (*named, *(sparse.values for sparse in graph.sparse_initializer)):
+        each.name = names.get(each.name, each.name)
+    for node in graph.node:
+        for listed in (node.input, node.output):
+            listed[:] = [names.get(name, name) for name in listed]
+        for attribute in node.attribute:
+            for body in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                _rename(body, names)
 
 
 def set_metadata(holder: onnx.NodeProto | onnx.ModelProto, key: str, text: str) -> None:

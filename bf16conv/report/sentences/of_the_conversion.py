@@ -51,6 +51,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "cannot_expand": "{ops} cannot be expanded, which needs opset {opset}: {obstacle}.",
     "shape_corrected": "The output {output!r} was declared as {declared}; its shape is {shape}, and now says so.",
     "ranges_unmeasured": "No ranges were measured, so the model may overflow {dtype}: give data, or verify it.",
+    "needs_plugin": "{target} needs a plugin for {ops}.",
+    "search_unseen": "Inside {op}, the check rounds each result, but measures no ranges and adds in float32.",
     "target_note": "{text}",
     "target_unknown_op": "{file}: {op!r} is no known op.{near}",
     "target_empty_opsets": "{file}: {op}'s opsets [{first}, {last}] hold no opset. Did you mean [{last}, {first}]?",

@@ -24,6 +24,7 @@ from bf16conv.conversion.plan.hazards import (
     long_sums,
     magnifiers,
     masks,
+    quantized,
     ranges,
     slivers,
     stored_means,
@@ -47,6 +48,7 @@ class Hazard(NamedTuple):
 # The hazards are independent of each other. Where several pin one vertex, the first in this order gives the reason.
 HAZARDS = (
     Hazard(exact_uses.find),
+    Hazard(quantized.find),
     Hazard(cancellation.find),
     Hazard(totals.find),
     Hazard(counts.find),
@@ -66,9 +68,10 @@ class Hazards(NamedTuple):
     vertices: Mapping[Vertex, Reason]  # stay float32, and why
     exact: Set[Value]  # are neither stored in 16 bits nor made 16-bit inputs or outputs
     solved_by_folding: Set[Vertex]  # may still be folded into a weight, since that removes their hazard
-    huge: Set[Value]  # these three are described in `masks.Masks`
+    huge: Set[Value]  # these four are described in `masks.Masks`
     masked: Set[Value]
     masks: Set[Value]
+    marking: Set[Value]
 
 
 def find_hazards(context: Context, hazards: Iterable[Hazard] = HAZARDS) -> Hazards:
@@ -81,4 +84,4 @@ def find_hazards(context: Context, hazards: Iterable[Hazard] = HAZARDS) -> Hazar
         exact |= unrounded
         firm.update(() if hazard.solved_by_folding else pinned)
     found = result(masks.analyse)
-    return Hazards(vertices, exact, vertices.keys() - firm, found.huge, found.masked, found.inputs)
+    return Hazards(vertices, exact, vertices.keys() - firm, found.huge, found.masked, found.inputs, found.marking)

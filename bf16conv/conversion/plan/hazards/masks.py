@@ -3,6 +3,9 @@
 A mask is no reason to stay float32: before a softmax, a value that is clamped to the format's range does the same job.
 So this analysis mainly tells the rewrite which values to clamp, or saturate. It pins nodes only where such a value
 reaches an output of the model, since clamping would change that output.
+
+The standard Attention is special. ONNX Runtime takes its type's lowest value, and no other finite one, to mark a masked
+key, and gives zeros for a row with no other key. Its mask is therefore built in float32, and keeps that mark.
 """
 
 from collections.abc import Collection, Iterable, Iterator
@@ -24,15 +27,22 @@ class Masks(NamedTuple):
     huge: set[Value]  # may be finite in float32, yet beyond the format's range
     masked: set[Value]  # scores to which a mask has been added, and which may therefore be clamped
     shown: list[tuple[Value, set[Value]]]  # outputs that hold a huge value, each with the set of huge values
+    marking: set[Value]  # the huge masks of standard Attention nodes
 
 
 def find(context: Context, masks: Masks) -> Iterator[Pin]:
-    """Pins the path from a huge value to an output of the model, which clamping would change."""
+    """Pins the path from a huge value to an output of the model or to an Attention, which clamping would change."""
     flow = context.flow
+
+    def pin_way(reason: Reason, ends: Iterable[Value], huge: set[Value]) -> Pin:
+        way = flow.upstream(ends, {flow.maker.get(value) for value in huge}.__contains__).keys() & huge
+        return Pin(reason, filter(None, map(flow.maker.get, way)), way)
+
     for output, huge in masks.shown:
-        way = flow.upstream([output], {flow.maker.get(value) for value in huge}.__contains__).keys() & huge
-        reason = Reason("huge_output", about=((output.format or context.format).name, output.name))
-        yield Pin(reason, filter(None, map(flow.maker.get, way)), way)
+        yield pin_way(
+            Reason("huge_output", about=((output.format or context.format).name, output.name)), [output], huge
+        )
+    yield pin_way(Reason("attention_mask"), masks.marking, masks.huge)
 
 
 def analyse(context: Context) -> Masks:
@@ -56,8 +66,12 @@ def analyse(context: Context) -> Masks:
     # mask too, since models use one to make a mask of -inf finite.
     bounds = {vertex for value in scores if (vertex := flow.maker.get(value)) and vertex.kind in BOUNDS}
 
+    def stays_huge(vertex: Vertex, value: Value) -> bool:
+        ends = vertex.outputs[0] not in scores and context.standardizes(vertex)
+        return vertex in bounds or (_passes(vertex, value) and not ends)
+
     def spread(constants: Iterable[Value]) -> set[Value]:
-        return set(flow.downstream(constants, lambda vertex, value: vertex in bounds or _passes(vertex, value)))
+        return set(flow.downstream(constants, stays_huge))
 
     def beyond(format: Format) -> list[Value]:
         return [value for value in flow.model.values() if _is_huge(flow, value, format, value in scores)]
@@ -73,7 +87,9 @@ def analyse(context: Context) -> Masks:
     if context.format is not FLOAT16 and (halves := [v for v in flow.model.graph.outputs if v.format is FLOAT16]):
         shown.append((halves, spread(beyond(FLOAT16))))
     outputs = [(output, huge) for values, huge in shown for output in values if output in huge]
-    return Masks(set(masks), mask_constants, certain.union(maybe), spread(mask_constants) | from_inputs, outputs)
+    huge = certain.union(maybe)
+    marking = huge.intersection(vertex.node.input(3) for vertex in flow.of_kind("Attention"))
+    return Masks(set(masks), mask_constants, huge, spread(mask_constants) | from_inputs, outputs, marking)
 
 
 def _scales_learned_values(context: Context, constant: Value) -> bool:
