@@ -12,8 +12,7 @@ import sys
 from pathlib import Path
 
 import onnx
-from onnx import helper
-from probes import DTYPES, FOREIGN, backend_models, by_kind, forced, in_isolation, probe
+from probes import DTYPES, FOREIGN, UNTESTED, backend_models, by_kind, checked, forced, in_isolation
 from target_table import FOLDER, Kernels, write_table
 
 from bf16conv.backends.openvino import import_openvino
@@ -31,16 +30,18 @@ HEADER: dict[str, object] = {
         "off": "f32",
         "how": 'core.compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})',
     },
+    "narrows_quantized": ["weights"],
     "slow": ["HardSigmoid"],  # a reference kernel; `benchmarks/run.py spelling` shows such ops
 }
 
 
 def one_node_models() -> dict[str, list[onnx.ModelProto]]:
-    found = by_kind([*backend_models(), *(probe(node, 17) for node in FOREIGN)])
-    for schema in onnx.defs.get_all_schemas():
-        if not schema.domain and schema.name not in found:
-            found[schema.name] = [model := probe("y = Identity (x)", schema.since_version)]
-            model.graph.node[0].CopyFrom(helper.make_node(schema.name, ["x"] * schema.min_input, ["y"]))
+    found = by_kind([*backend_models(), *map(checked, FOREIGN)])
+    for model in map(checked, UNTESTED):
+        for node in model.graph.node:
+            found.setdefault(node.op_type, [model])
+    if missing := {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain} - found.keys():
+        raise SystemExit(f"no probe has {', '.join(sorted(missing))}")
     return {kind: models[:CASES_PER_OP] for kind, models in found.items()}
 
 
@@ -60,6 +61,9 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
     if re.search(rf"No conversion rule found for operations: .*\b{kind.rpartition(':')[2]}\b", refusals[0]):
         return [], False
     working = [model for model, refused in zip(models, refusals, strict=True) if not refused]
+    if not working and models[0].graph.name == "probe":  # it is valid, so OpenVINO's rule does not cover the op
+        print(f"{kind}: its probe fails in float32: {' '.join(refusals[0].split())[-300:]}", file=sys.stderr)
+        return [], False
     # MaxPool fails with its second output, but a hazard keeps that form in float32.
     working = [model for model in working if len(model.graph.output) == 1] or working
 

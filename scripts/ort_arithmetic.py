@@ -15,7 +15,7 @@ ONE_ROUNDING = 2.1e-4  # the root mean square of float16's relative rounding err
 TERMS = 784
 TREE = 256  # partial sums; as good as float32, but for the range
 Shapes = tuple[int, ...]
-# Each sums TERMS values of x: the node, the shape of x, and that of a weight w.
+# Each sums about TERMS values of x: the node, the shape of x, and that of a weight w.
 SUMS: dict[str, tuple[str, Shapes, Shapes]] = {
     "MatMul": ("MatMul (x, w)", (32, TERMS), (TERMS, 64)),
     "Gemm": ("Gemm <transB = 1> (x, w)", (32, TERMS), (64, TERMS)),
@@ -23,6 +23,11 @@ SUMS: dict[str, tuple[str, Shapes, Shapes]] = {
     "Conv": ("Conv (x, w)", (1, TERMS // 4, 8, 8), (32, TERMS // 4, 2, 2)),
     "ConvTranspose": ("ConvTranspose <strides = [2, 2]> (x, w)", (1, TERMS, 4, 4), (TERMS, 32, 2, 2)),
     "com.microsoft::FusedMatMul": ("com.microsoft.FusedMatMul (x, w)", (32, TERMS), (TERMS, 64)),
+    "com.microsoft::MatMulNBits": (
+        "com.microsoft.MatMulNBits <K = 768, N = 64, bits = 4, block_size = 32> (x, packed, w)",
+        (32, 768),
+        (64, 24),
+    ),
     "GlobalAveragePool": ("GlobalAveragePool (x)", (1, 512, 28, 28), ()),
     "AveragePool": ("AveragePool <kernel_shape = [28, 28]> (x)", (1, 512, 28, 28), ()),
     "ReduceSum": ("ReduceSum (x, one)", (512, TERMS), ()),
@@ -31,6 +36,7 @@ SUMS: dict[str, tuple[str, Shapes, Shapes]] = {
         for name in ("Mean", "L1", "L2", "SumSquare")
     },
 }
+_INTEGERS = {"one": np.array([1]), "packed": np.random.default_rng(0).integers(0, 256, (64, 24, 16), np.uint8)}
 # The shapes of x and w, for 32 sums of 64 terms that each have a bias.
 BIASED = {"Conv": ((1, 64, 8, 8), (32, 64, 1, 1)), "Gemm": ((32, 64), (64, 32))}
 
@@ -41,7 +47,7 @@ def measured(runtime: Remote) -> list[dict[str, Any]]:
         models = []
         for name, dtype in (("float", np.float32), ("float16", np.float16)):
             models.append(model := from_text(f"({name}{list(x.shape)} x) => ({name}[] y) {{ y = {node} }}", 17))
-            stored = {key: w.astype(np.float16).astype(dtype) for key, w in weights.items()} | {"one": np.array([1])}
+            stored = {key: w.astype(np.float16).astype(dtype) for key, w in weights.items()} | _INTEGERS
             model.graph.initializer.extend(numpy_helper.from_array(w, key) for key, w in stored.items() if key in node)
         exact = bf16conv.run(models[0], {"x": (x := x.astype(np.float16))})["y"].astype(np.float64)
         (real,) = runtime("run", models[1].SerializeToString(), {"x": x})

@@ -4,6 +4,7 @@
 
 PYTHON has onnxruntime and either the WebGPU plugin or an ARM64 CPU, which may be emulated. The CPU's kernels come from
 its registry. The plugin shows none, so there an op is listed if a one-node model of it stays off the CPU.
+A kernel may lack a type for some values of an attribute, and say so only when it runs, so each value is run too.
 """
 
 import copy
@@ -16,7 +17,7 @@ import onnx
 from ort_arithmetic import measured
 from ort_server import Remote
 from ort_targets import add_functions, newest_opset, registered
-from probes import FOREIGN, backend_models, by_kind, forced, probe
+from probes import FOREIGN, REDUCTIONS, backend_models, by_kind, checked, forced, refused_values, runs_on
 from target_table import FOLDER, Kernels, write_table
 
 import bf16conv
@@ -50,12 +51,15 @@ def in_float16(model: onnx.ModelProto) -> bytes | None:
 
 def probed(runtime: Remote, newest: int) -> tuple[Kernels, list[dict[str, Any]]]:
     """The kernels that are not the CPU's, and the ops that load in float32 but not in float16."""
-    written = [probe(node, 17) for node in (*FOREIGN, "y = Cast <to = 1> (ids)")]
+    written, models = [*map(checked, (*FOREIGN, "y = Cast <to = 1> (ids)"))], backend_models(weights_too=True)
+    for model in written:
+        if (why := runtime("refusal", model.SerializeToString())) != "" and "NOT_IMPLEMENTED" not in str(why):
+            raise SystemExit(f"the probe of {model.graph.node[0].op_type} fails in float32: {why or 'it crashes'}")
     kernels: Kernels = {}
     refusals: list[dict[str, Any]] = []
-    for kind, models in by_kind([*written, *backend_models(weights_too=True)]).items():
+    for kind, listed in by_kind([*written, *models]).items():
         op, types, refused, last = kind.rpartition("::")[2], list[str](), False, newest
-        for since, cases in cases_by_version(kind, models[:CASES_PER_OP], newest).items():
+        for since, cases in cases_by_version(kind, listed[:CASES_PER_OP], newest).items():
             wide = [
                 (case, on_cpu)
                 for case in cases
@@ -76,7 +80,8 @@ def probed(runtime: Remote, newest: int) -> tuple[Kernels, list[dict[str, Any]]]
             last = since - 1
             if types:
                 kernels.setdefault(kind, []).append({"opsets": [since, since], "types": {"*": types}})
-    return kernels, refusals
+    others = (model for model in models if all(model.graph.node[0].op_type not in each["op"] for each in refusals))
+    return kernels, refusals + refused_values([*map(checked, REDUCTIONS), *others], "float16", runs_on(runtime))
 
 
 def main(python: str, folder: Path) -> None:
@@ -96,7 +101,7 @@ def main(python: str, folder: Path) -> None:
         )
         header = {"name": "ort-arm64", "computes_in": {"float16": "an ARMv8.2 CPU with float16"}, "widens": ["float16"]}
         add_functions(kernels := registered(runtime("registry", "CPUExecutionProvider")))
-    header |= {"converts_widened": True, "source": source, "max_opset": newest}
+    header |= {"converts_widened": True, "narrows_quantized": ["weights"], "source": source, "max_opset": newest}
     write_table(folder, header | {"refuses": refusals, "arithmetic": measured(runtime)}, kernels)
 
 

@@ -52,12 +52,26 @@ class Remote:
 
 
 class Runtime:
-    def __init__(self) -> None:
+    def __init__(self, *, on_cpu: bool = False) -> None:
         self._devices = []
-        if importlib.util.find_spec("onnxruntime_ep_webgpu"):
+        if not on_cpu and importlib.util.find_spec("onnxruntime_ep_webgpu"):
             plugin = importlib.import_module("onnxruntime_ep_webgpu")
             ort.register_execution_provider_library("webgpu", plugin.get_library_path())
             self._devices = [device for device in ort.get_ep_devices() if device.ep_name == plugin.get_ep_name()][:1]
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        """None if the runtime refuses."""
+        try:
+            return getattr(self, method)(*arguments)
+        except Exception:  # its exceptions share no base class
+            return None
+
+    def refusal(self, model: bytes) -> str:
+        try:
+            self.session(model)
+        except Exception as error:
+            return str(error)
+        return ""
 
     def describe(self) -> dict[str, str]:
         plugin = {"webgpu": self._devices[0].ep_metadata["version"]} if self._devices else {}
@@ -71,7 +85,9 @@ class Runtime:
         return [node.op_type for part in parts if part.ep_name == "CPUExecutionProvider" for node in part.get_nodes()]
 
     def run(self, model: bytes, feed: dict[str, Any]) -> list[Any]:
-        return list(self.session(model).run(None, feed))
+        quiet = ort.RunOptions()
+        quiet.log_severity_level = 4
+        return list(self.session(model).run(None, feed, quiet))
 
     def session(self, model: bytes | str) -> Any:
         options = ort.SessionOptions()
@@ -88,11 +104,7 @@ def serve() -> None:
     with os.fdopen(0, "rb") as requests:
         while requests.peek(1):
             method, arguments = pickle.load(requests)
-            try:
-                answer = getattr(runtime, method)(*arguments)
-            except Exception:  # its exceptions share no base class
-                answer = None
-            answers.write(pickle.dumps(answer))
+            answers.write(pickle.dumps(runtime(method, *arguments)))
             answers.flush()
 
 

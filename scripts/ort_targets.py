@@ -15,7 +15,8 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import onnx
 import onnxruntime
-from ort_server import Registry, registry
+from ort_server import Registry, Runtime, registry
+from probes import DTYPES, REDUCTIONS, checked, refused_values, runs_on
 from target_table import FOLDER, ON_NVIDIA, Kernels, write_table
 
 OPEN_ENDED = 2**31 - 1
@@ -31,6 +32,19 @@ PROVIDERS: dict[str, dict[str, Any]] = {
         "computes_in": ON_NVIDIA,
         "fallback": "ort-cpu",
         "compute_capability": {"bfloat16": 8.0},
+        "narrows_quantized": ["weights"],
+        # Read, not run: ScatterElements picks its arithmetic by the size of an element, and so takes bfloat16's bits
+        # for float16's. ScatterND has no such case.
+        "refuses": [
+            {
+                "what": f"bfloat16 {op} with this reduction",
+                "op": [op],
+                "types": ["bfloat16"],
+                "attribute": "reduction",
+                "values": ["add", "max", "min", "mul"],
+            }
+            for op in ("ScatterElements", "ScatterND")
+        ],
         "float32": {
             "computed_in": "tf32",
             "setting": "use_tf32",
@@ -95,6 +109,8 @@ def main(folder: Path) -> None:
         if kernels := registered(registry(provider)):
             if "fallback" not in fields:
                 add_functions(kernels)
+                probes, runs = [*map(checked, REDUCTIONS)], runs_on(Runtime(on_cpu=True))
+                fields["refuses"] = [each for dtype in DTYPES for each in refused_values(probes, dtype, runs)]
             source = f"the {provider} kernel registry of ONNX Runtime {onnxruntime.__version__}"
             write_table(folder, {**fields, "source": source, "max_opset": newest_opset()}, kernels)
 

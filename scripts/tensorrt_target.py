@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 import tensorrt_rtx_bindings as trt
-from probes import backend_models, by_kind, forced, from_text, in_isolation
+from probes import backend_models, by_kind, checked, forced, from_text, in_isolation
 from target_table import FOLDER, ON_NVIDIA, Kernels, write_table
 
 from bf16conv.backends.runtime import Sample
@@ -65,8 +65,20 @@ MORE = (  # where ONNX has no test case that TensorRT takes
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _PLACES = "(float[4, 8] x, int64[4, {}] at) => (float[] y)"
 _REDUCTIONS = {"attribute": "reduction", "values": ["add", "mul", "max", "min"]}
+PLUGINS = [
+    "*_TRT",
+    "[Tt][Rr][Tt]*::*",
+    "tensorrt*::*",
+    "mmdeploy::*",
+]  # as NVIDIA's and OpenMMLab's exporters name them
+_PAIR = "q = QuantizeLinear (x, step, zero)  d = DequantizeLinear (q, step, zero)"
+QUANTIZED = {
+    "weights": "w = DequantizeLinear <axis = 0, block_size = 32> (nibbles, blocks)  y = MatMul (x, w)",
+    "activations": f"{_PAIR}  w = DequantizeLinear (bytes, step, zero)  y = MatMul (d, w)",
+}
 _REDUCE_OPS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if schema.name.startswith("Reduce")})
 # Uses of listed ops that fail in any type, each with a model that shows it. Those that build are left out.
+# Full TensorRT has a plugin for the one that is marked so: plugin/scatterElementsPlugin in its sources.
 SUSPECTS: list[tuple[dict[str, Any], str]] = [
     *(
         (
@@ -76,7 +88,7 @@ SUSPECTS: list[tuple[dict[str, Any], str]] = [
         for name in ("int16", "uint16", "uint32", "uint64", "string")
     ),
     (
-        {"what": "ScatterElements with a reduction", "op": ["ScatterElements"], **_REDUCTIONS},
+        {"what": "ScatterElements with a reduction", "op": ["ScatterElements"], **_REDUCTIONS, "plugin": True},
         _PLACES.format(8) + ' { y = ScatterElements <reduction = "add"> (x, at, x) }',
     ),
     (
@@ -150,6 +162,12 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
     return ([*wide, *alike], True) if len(alike) > len(mixed) else ([*wide, *mixed], False)
 
 
+def narrows(text: str) -> bool:
+    """Whether it builds from 16-bit scales."""
+    model = checked(text, 21)
+    return not any(refusal(forced(model, dtype, MAX_OPSET, []).model) for dtype in CAPABILITIES)
+
+
 def is_refused(text: str) -> bool:
     return bool(refusal(from_text(text, 17)))
 
@@ -179,6 +197,8 @@ def main(folder: Path) -> None:
         "computes_in": ON_NVIDIA,
         "source": f"one-node models built by TensorRT-RTX {trt.__version__}",
         "max_opset": MAX_OPSET,
+        "plugins": PLUGINS,
+        "narrows_quantized": [form for form, text in QUANTIZED.items() if in_isolation(narrows, text)],
         "one_type": [kind for kind, (_, needs_one) in found.items() if needs_one],
         "compute_capability": {"bfloat16": 8.0},
         "float32": {
