@@ -16,7 +16,7 @@ def _error_after(bench: Workbench, model: Path, command: Command) -> str:
 
 def bfloat16(bench: Workbench) -> Rows:
     yield "Model", "bf16conv", "Multiply-adds in bfloat16", "Size", "AutoCast", "Quark"
-    for name in MODELS:
+    for name in bench.choose(MODELS):
         model = bench.model(name)
         made = bench.report(*bench.convert(model)[len(BF16CONV) :])["conversion"]
         ours = bench.error(model), f"{made['narrow_share']:.0%}", f"{made['size_after'] / made['size_before']:.2f}"
@@ -25,7 +25,7 @@ def bfloat16(bench: Workbench) -> Rows:
 
 def float16(bench: Workbench) -> Rows:
     yield "Model", "bf16conv", "Multiply-adds in float16", "ONNX Runtime's rewriter"
-    for name in MODELS:
+    for name in bench.choose(MODELS):
         model = bench.model(name)
         command = bench.convert(model, "--dtype", "float16", "--data", model.parent / "calib")
         share = bench.report(*command[len(BF16CONV) :])["conversion"]["narrow_share"]
@@ -34,8 +34,8 @@ def float16(bench: Workbench) -> Rows:
 
 def tuning(bench: Workbench) -> Rows:
     yield "Model", "Tolerance", "Error on unseen data", "Multiply-adds in bfloat16", "Plans run", "Time / diff"
-    for name, tolerance in _TOLERANCES.items():
-        model, report = bench.model(name), bench.scratch / "tuned.json"
+    for name in bench.choose(_TOLERANCES):
+        model, tolerance, report = bench.model(name), _TOLERANCES[name], bench.scratch / "tuned.json"
         data = ("--data", model.parent / "calib")
         search = ("--tune", "--tolerance", tolerance, "--json", report)
         tuned = cost((*BF16CONV, "convert", model, "-o", bench.out, *data, *search))
@@ -49,7 +49,7 @@ def openvino(bench: Workbench) -> Rows:
     """It has no rows on a CPU without bfloat16 instructions, so that the figures of one that has them stay."""
     yield "Model", "Speed-up", "OpenVINO's automatic bfloat16", "Emulated error", "Real error"
     cases = [("resnet50", None), ("minilm", None), ("ocr_det", None), ("ocr_rec", None), ("ocr_det", 2), ("ocr_rec", 3)]
-    for name, percent in cases:
+    for name, percent in (case for case in cases if bench.choose(case[:1])):
         model = bench.model(name)
         command = ["convert", model, "-o", bench.out, "--target", "openvino"]
         tuning = ("--tune", "--tolerance", f"{percent}%", "--engine", "openvino", "--data", model.parent / "calib")
@@ -65,7 +65,7 @@ def openvino(bench: Workbench) -> Rows:
 def loading(bench: Workbench) -> Rows:
     targets = ("ort-cpu", "openvino", "tensorrt")
     yield "Model", *targets
-    for name in MODELS:
+    for name in bench.choose(MODELS):
         model = bench.model(name)
         data = ("--data", min((model.parent / "test").glob("*.npz")))
         reports = (bench.report("convert", model, "-o", bench.out, *data, "--target", target) for target in targets)

@@ -15,7 +15,7 @@ _MODELS = {
 def real_runtimes(bench: Workbench) -> Rows:
     yield "Model", "Runtime", "We report", "Real", "ONNX Runtime's rewriter", "onnxconverter-common"
     for target, python in bench.runtimes.items():
-        for name in _MODELS[target]:
+        for name in bench.choose(_MODELS[target]):
             model = bench.model(name)
             batch = min((model.parent / "test").glob("*.npz"))
             made = bench.report(
@@ -40,6 +40,6 @@ def _real_error(bench: Workbench, python: Path, model: Path, batch: Path) -> str
 
 def target_emulation(bench: Workbench) -> Rows:
     yield "Model", "Emulated for ort-webgpu / plain emulation"
-    for name in ("minilm", "resnet50", "ocr_det", "ocr_rec"):
+    for name in bench.choose(("minilm", "resnet50", "ocr_det", "ocr_rec")):
         model = bench.model(name)
         yield name, call(sys.executable, HERE / "emulate_target.py", model, min((model.parent / "test").glob("*.npz")))

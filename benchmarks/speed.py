@@ -12,7 +12,7 @@ _LOAD_AND_SAVE = "import onnx, sys; onnx.save(onnx.load(sys.argv[1]), sys.argv[2
 
 def converting(bench: Workbench) -> Rows:
     yield "Model", "onnx.load + save", "bf16conv", "bf16conv / load + save", "ONNX Runtime's rewriter", "AutoCast"
-    for name in ("minilm", "resnet50", "distilgpt2"):
+    for name in bench.choose(("minilm", "resnet50", "distilgpt2")):
         model = bench.model(name)
         bare = (sys.executable, "-c", _LOAD_AND_SAVE, model, bench.out)
         copy, ours = side_by_side({"bare": bare, "ours": bench.convert(model)}, 9).values()
@@ -22,7 +22,7 @@ def converting(bench: Workbench) -> Rows:
 
 def verifying(bench: Workbench) -> Rows:
     yield "Model", "Emulated / plain run", "diff", "diff --layers", "--layers / diff"
-    for name in ("minilm", "resnet50", "smollm2"):
+    for name in bench.choose(("minilm", "resnet50", "smollm2")):
         model = bench.model(name)
         call(*bench.convert(model))
         diff = (*BF16CONV, "diff", model, bench.out, "--data", data := model.parent / "test")
@@ -33,7 +33,7 @@ def verifying(bench: Workbench) -> Rows:
 
 def choosing(bench: Workbench) -> Rows:
     yield "Model", "Chosen", "--dtype auto", "Over convert in that type", "Over convert in bfloat16"
-    for name in ("minilm", "resnet50", "ocr_det", "ocr_rec"):
+    for name in bench.choose(("minilm", "resnet50", "ocr_det", "ocr_rec")):
         model, report = bench.model(name), bench.scratch / "auto.json"
         convert = (*BF16CONV, "convert", model, "-o", bench.out, "--data", model.parent / "calib", "--json", report)
         costs = side_by_side({dtype: (*convert, "--dtype", dtype) for dtype in ("bfloat16", "float16", "auto")}, 1)

@@ -14,7 +14,7 @@ _CASES = (("openvino", "openvino"), ("onnx", "ort-cpu"), ("onnx", "openvino"))  
 
 def spelling(bench: Workbench) -> Rows:
     yield "Model", "--target openvino, on OpenVINO", "No target, on ONNX Runtime", "No target, on OpenVINO"
-    for name in MODELS:
+    for name in bench.choose(MODELS):
         yield name, *(_ratio(bench, bench.model(name), target, runtime) for target, runtime in _CASES)
 
 

@@ -3,7 +3,8 @@
 import json
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +39,21 @@ def call(*command: object) -> str:
     return done.stdout.strip()
 
 
+@dataclass
 class Workbench:
-    def __init__(self, cache: Path, models: Path, scratch: Path, runtimes: Mapping[str, Path]) -> None:
-        self.runtimes = runtimes  # by target, a Python whose ONNX Runtime runs there
-        self.cache, self.models, self.scratch, self.out = cache, models, scratch, scratch / "out.onnx"
+    cache: Path
+    models: Path
+    scratch: Path
+    runtimes: Mapping[str, Path]  # by target, a Python whose ONNX Runtime runs there
+    gpus: tuple[str, ...] = ()  # engines
+    only: Collection[str] = ()  # of the reference models; none means all
+
+    @property
+    def out(self) -> Path:
+        return self.scratch / "out.onnx"
+
+    def choose(self, names: Iterable[str]) -> list[str]:
+        return [name for name in names if not self.only or name in self.only]
 
     def python(self, name: str) -> Path:
         environment = self.cache / name

@@ -10,7 +10,7 @@ import platform
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -137,15 +137,20 @@ class OnnxRuntime(Runtime):
         if self.provider not in (plugins := _installed_plugins()):
             others = ", ".join(name.removesuffix(_ENDING) for name in [*built_in.values(), *plugins])
             raise Unavailable(f"{self.title} is not installed; {self.install}. This build has: {others}")
-        os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # only where it finds no GPU
         try:
-            plugin = importlib.import_module(plugins[self.provider])
-            for library in Path(plugin.get_library_path()).parent.glob("libcudart.so*"):
-                ctypes.CDLL(str(library))  # NVIDIA's plugin brings it, and looks for it only in the system's folders
-            ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+            return _register_plugin(plugins[self.provider]), True
         except Exception as error:
             raise self.cannot_start(str(error)) from error
-        return plugin.get_ep_name(), True
+
+
+@cache
+def _register_plugin(package: str) -> str:
+    os.environ.setdefault("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")  # only where it finds no GPU
+    plugin = importlib.import_module(package)
+    for library in Path(plugin.get_library_path()).parent.glob("libcudart.so*"):
+        ctypes.CDLL(str(library))  # NVIDIA's plugin brings it, and looks for it only in the system's folders
+    import_onnxruntime().register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+    return str(plugin.get_ep_name())
 
 
 def _logged_error() -> str | None:
