@@ -157,8 +157,7 @@ def test_a_custom_op_is_declared_in_a_file_and_given_a_kernel(tmp_path):
     assert ops(result.model)["Cast"] == 2
     report = bf16conv.diff(model, result, kernels={"custom::Scale": lambda x, by: x * by})
     assert 0 < report.outputs[0].rel_l2 < 0.01
-    with pytest.raises(Error, match="no kernel computes custom::Scale"):
-        bf16conv.diff(model, result)
+    assert "checked_in_part" in [each["code"] for each in bf16conv.diff(model, result).to_dict()["diagnostics"]]
 
 
 def test_a_kept_node_gets_its_weight_unrounded_through_a_transpose():

@@ -125,10 +125,13 @@ def test_a_hazard_is_named_and_keeps_the_result(name, preset):
 def test_the_hazard_is_real(name):
     model, feed, _ = HAZARDS[name]
     careful, careless = (
-        bf16conv.diff(model, bf16conv.convert(model, force_narrow=forced), data=feed | {"x": randn(4, 32)}).outputs[1]
+        bf16conv.diff(model, bf16conv.convert(model, force_narrow=forced), data=feed | {"x": randn(4, 32)})
         for forced in ((), "*")
     )
-    assert careless.rel_l2 > 10 * careful.rel_l2
+    if name == "ranking":  # a list loses rows, and those that are left are exact
+        assert careful.passed and not careless.passed
+    else:
+        assert careless.outputs[1].rel_l2 > 10 * careful.outputs[1].rel_l2
 
 
 SPELLINGS = {
