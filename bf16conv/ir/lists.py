@@ -51,8 +51,9 @@ def _choosers_behind(model: Model) -> defaultdict[Value, frozenset[Node]]:
     for node in model.graph.nodes:
         reads = node.reads()
         is_inexact = node.kind not in SHAPE_READERS and any(value in inexact for value in reads)
-        # A scatter puts each row back in its own place, as after a mixture of experts.
-        choosers = frozenset[Node]().union(*(behind[value] for value in reads[: 1 if node.kind in SCATTERS else None]))
+        # A scatter by the chosen indices puts each row back in its own place, as after a mixture of experts.
+        puts_back = node.kind in SCATTERS and behind[reads[1]]
+        choosers = frozenset[Node]().union(*(behind[value] for value in reads[: 1 if puts_back else None]))
         cuts_a_list = node.kind == "Slice" and choosers and any(value in inexact for value in reads[1:])
         if cuts_a_list or (node.kind in _CHOOSERS and node.input(node.kind == "Compress") in inexact):
             choosers |= {node}

@@ -83,15 +83,16 @@ class Lists:
     def _aligned(self, expected: Outputs, actual: Outputs) -> tuple[Outputs, Outputs, dict[str, list[_Tally]]]:
         before, after, tallies = dict(expected), dict(actual), dict[str, list[_Tally]]()
         for listing in self._listings:
-            for length, axes in _sharing_rows(listing, expected, actual).items():
-                other = _new_length(listing, axes, expected, actual)
-                if other is None or not (listed := _align(listing, axes, before, after)):
+            for axes in _sharing_rows(listing, expected, actual).values():
+                is_list = _have_one_length(listing, axes, expected, actual)
+                if not (listed := _align(listing, axes, before, after) if is_list else []):
                     continue
                 tallies |= dict.fromkeys(axes, listed)
+                counts = [[each.matched + each.lost for each in listed], [each.matched + each.new for each in listed]]
                 for name in listing.fixed_axes.keys() - axes.keys():  # an output that counts the rows
-                    held = [np.ravel(side[name]) for side in (expected, actual)]
-                    if held[0].dtype.kind == "i" and [each.tolist() for each in held] == [[length], [other]]:
-                        after[name] = np.full_like(actual[name], length)
+                    held = [side[name] for side in (expected, actual) if isinstance(side[name], np.ndarray)]
+                    if [each.ravel().tolist() for each in held if each.size == len(listed)] == counts:
+                        after[name] = held[0].astype(held[1].dtype).reshape(held[1].shape)
         return before, after, tallies
 
 
@@ -112,7 +113,9 @@ def _sharing_rows(listing: Listing, expected: Outputs, actual: Outputs) -> dict[
         if isinstance(a, np.ndarray) and isinstance(b, np.ndarray) and a.ndim == b.ndim and a.dtype.kind != "c":
             free = {at for at in range(a.ndim) if listing.varies and at not in fixed}
             ranked = {at for at, size in enumerate(a.shape) if size in listing.lengths} - listing.input_axes[name]
-            axes = sorted(free | ranked)
+            is_table = a.ndim < 3 or (a.ndim == 3 and a.shape[2] <= _COLUMNS)  # and no picture with a blank edge
+            padded = {at for at in range(a.ndim)[:2] if listing.varies and is_table and _is_padded(a.swapaxes(at, 0))}
+            axes = sorted(free | ranked or padded - listing.input_axes[name])
             choices[name] = [at for at in axes if (a.shape[at], b.shape[at]) != (1, 1)] or axes[-1:]
     votes = Counter(size for name, axes in choices.items() for size in {expected[name].shape[at] for at in axes})
     groups: defaultdict[int, dict[str, int]] = defaultdict(dict)
@@ -123,22 +126,39 @@ def _sharing_rows(listing: Listing, expected: Outputs, actual: Outputs) -> dict[
     return groups
 
 
-def _new_length(listing: Listing, axes: dict[str, int], expected: Outputs, actual: Outputs) -> int | None:
-    """The converted model's, if the outputs agree on it, the data may decide it, and no other axis changed."""
+def _have_one_length(listing: Listing, axes: dict[str, int], expected: Outputs, actual: Outputs) -> bool:
+    """Whether the converted model's outputs changed at most in a length that the data decides, and all alike."""
     length = next(actual[name].shape[axis] for name, axis in axes.items())
     for name, axis in axes.items():
         shape, is_free = list(expected[name].shape), listing.varies and axis not in listing.fixed_axes[name]
         shape[axis] = length if is_free else shape[axis]
         if list(actual[name].shape) != shape or shape[axis] != length:
-            return None
-    return int(length)
+            return False
+    return True
+
+
+def _is_padded(rows: Array) -> bool:
+    """Whether it ends in rows of one constant, as a list does that is filled up to a fixed length."""
+    return len(rows) > 2 and rows.size > 0 and bool((rows[-2:] == rows[-1:].flat[0]).all())
+
+
+def _unpadded(a: list[Array], b: list[Array]) -> tuple[list[Array], list[Array]]:
+    if len(a[0]) != len(b[0]) or not all(map(_is_padded, a)):
+        return a, b
+    differing = (
+        np.any([(each != own[-1]).reshape(len(own), -1).any(1) for each, own in zip(side, a, strict=True)], 0)
+        for side in (a, b)
+    )
+    first, second = (np.flatnonzero(rows).max(initial=-1) + 1 for rows in differing)
+    return [each[:first] for each in a], [each[:second] for each in b]
 
 
 def _align(listing: Listing, axes: dict[str, int], before: dict[str, Any], after: dict[str, Any]) -> list[_Tally]:
     """Replaces these outputs by their matched rows, and gives each sample's tally. Else it leaves them as they are."""
     leading = [before[name].shape[:axis] for name, axis in axes.items()]
-    is_ranked = not listing.varies  # only then can each sample have a list of its own
-    lead = next((n for n in range(min(axes.values()), 0, -1) if len({s[:n] for s in leading}) == 1), 0) * is_ranked
+    # Only at a fixed length can each sample have a list of its own.
+    is_fixed = not listing.varies or all(axis in listing.fixed_axes[name] for name, axis in axes.items())
+    lead = next((n for n in range(min(axes.values()), 0, -1) if len({s[:n] for s in leading}) == 1), 0) * is_fixed
     samples, count = leading[0][:lead], math.prod(leading[0][:lead])
     if not 0 < count <= _MOST_LISTS:
         return []
@@ -147,8 +167,8 @@ def _align(listing: Listing, axes: dict[str, int], before: dict[str, Any], after
         return []  # compared in place, that is a fault
     tallies, kept = [], []
     for sample in np.ndindex(samples):
-        a, b = ([each[sample] for each in side] for side in sides)
-        partners, tally = _match(a, b, is_ranked=is_ranked, is_ordered=listing.is_ordered)
+        a, b = _unpadded(*([each[sample] for each in side] for side in sides))
+        partners, tally = _match(a, b, is_ranked=not listing.varies, is_ordered=listing.is_ordered)
         tallies.append(tally)
         kept.append([[each[partners >= 0] for each in a], [each[partners[partners >= 0]] for each in b]])
     samples = samples if len({tally.matched for tally in tallies}) == 1 else (1,) * lead

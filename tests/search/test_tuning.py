@@ -241,8 +241,10 @@ def test_a_move_that_was_never_probed_says_so(files, tmp_path, monkeypatch):
 
 def test_a_count_that_a_run_shows_to_change_is_protected():
     text = """(float[N, 32] x) => (float[M] y) { a = MatMul (x, w0)  r = Tanh (a)  d = MatMul (r, w1)
-        keep = Greater (d, zero)  k = Reshape (keep, flat)  g = MatMul (x, w2)  y = Compress (g, k) }"""
-    model = parse(text, zero=np.float32(0), flat=[-1], **{f"w{i}": weight(32, 32, seed=i) for i in range(3)})
+        keep = Greater (d, zero)  k = Reshape (keep, flat)  ones = Cast <to = 7> (k)  n = ReduceSum (ones)
+        g = MatMul (x, w2)  all = Reshape (g, flat)  y = Slice (all, start, n) }"""
+    weights = {f"w{i}": weight(32, 32, seed=i) for i in range(3)}
+    model = parse(text, zero=np.float32(0), flat=[-1], start=[0], **weights)
     data = [{"x": randn(256, 32, seed=seed)} for seed in range(4)]
     assert "the shape" in bf16conv.diff(model, bf16conv.convert(model), data=data).findings[0]
     tuned = bf16conv.tune(model, data=data)

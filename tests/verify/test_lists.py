@@ -165,6 +165,26 @@ def test_an_output_that_counts_the_rows_may_change_with_them():
     assert [bf16conv.diff(model(9, 0), model(10, more), data=data).verdict for more in (0, 2)] == ["pass", "fail"]
 
 
+def test_a_list_that_is_padded_after_suppression_is_matched_without_its_padding():
+    def model(least, scale=1.0):
+        text = """(float[1, N, 4] x, float[1, 1, N] s) => (float[1, 300, 4] boxes, float[1, 300] scores, int64[1] n) {
+            chosen = NonMaxSuppression (x, s, most, iou, least)  at = Gather <axis = 1> (chosen, two)  n = Shape (at)
+            more = Sub (most, n)  pads = Concat <axis = 0> (zero, more)  big = Mul (x, scale)
+            own = Gather <axis = 1> (big, at)  boxes = Pad (own, pads, "", one)
+            flat = Squeeze (s, one)  best = Gather <axis = 1> (flat, at)  scores = Pad (best, pads, "", one) }"""
+        floats = {"iou": np.float32([1]), "least": np.float32([least]), "scale": np.float32(scale)}
+        return parse(text, 18, most=[300], two=2, zero=[0], one=[1], **floats)
+
+    def run(*changes):
+        data = {"x": FOUND["boxes"][None], "s": FOUND["scores"][None, None]}
+        report = bf16conv.diff(model(0.31), model(*changes), data=data).to_dict()
+        return report["verdict"], counts(report)
+
+    assert run(0.29) == ("pass", [[39, 0, 1]])
+    assert run(0.61) == ("fail", [[21, 18, 0]])
+    assert run(0.31, 1.5)[0] == "fail"
+
+
 def test_rows_that_are_scattered_back_or_chosen_by_a_given_mask_are_no_list():
     text = """(float[N, 8] x, bool[N] mask) => (float[] y, float[] z) {
         first = Gather <axis = 1> (x, zero)  at = NonZero (first)  rows = Transpose (at)  own = GatherND (x, rows)
