@@ -50,7 +50,7 @@ def test_the_chart_says_how_many_trials_it_leaves_out(tuned_chain, show):
 def test_the_tuning_table_sorts_by_number_and_the_chosen_plan_is_marked(tuned_chain, show):
     page = show(tuned_chain[0])
     page.evaluate("document.querySelector('details').open = true")
-    numbers = [int(text.split()[0][1:]) for text in page.locator("#moved td:first-child").all_inner_texts()]
+    numbers = [int(text.split()[1][1:]) for text in page.locator("#moved td:first-child").all_inner_texts()]
     assert numbers == sorted(numbers)
     assert min(numbers) < 10 <= max(numbers)
     page.click("#moved th:has-text('Share of the gain')")

@@ -13,6 +13,7 @@ from bf16conv.report.numbers import counted, percent
 from bf16conv.report.offers import offers
 from bf16conv.report.page import banner, figures
 from bf16conv.report.quoting import command_line
+from bf16conv.report.sentences import sentence
 from bf16conv.search.summary import worst_batch_error
 
 
@@ -24,7 +25,7 @@ def render(report: ReportData | FolderData) -> str:
         trim_blocks=True,
     )
     environment.filters |= {"percent": percent, "aligned": wording.aligned_percent, "counted": counted}
-    environment.filters["with_flags"] = _with_flags
+    environment.filters |= {"with_flags": _with_flags, "sentence": sentence}
     environment.tests["finite"] = math.isfinite
     modules = (banner, figures, numbers, task_wording, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}

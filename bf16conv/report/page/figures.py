@@ -1,38 +1,24 @@
-"""The data behind the page's charts and tables, and what tuning cost."""
+"""The data behind the page's charts and tables."""
 
 import math
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
 from bf16conv.metrics.difference import OutputError
-from bf16conv.report import numbers
 from bf16conv.report.data import ReportData
-from bf16conv.report.numbers import counted, number, percent
-from bf16conv.report.sentences import sentence
-from bf16conv.report.wording import measure_of, tuning_checks, tuning_gain
+from bf16conv.report.numbers import number
+from bf16conv.report.wording import measure_of
 from bf16conv.search.summary import Moved
 
 _HISTOGRAMS = 12
-_COLUMNS = {
-    "number": "#",
-    "node": "Node",
-    "op": "Op",
-    "precision": "Type",
-    "rel_l2": "Error",
-    "local_rel_l2": "Error alone",
-    "max_abs": "Max abs",
-    "original": "Original",
-    "converted": "Converted",
-    "reason": "Why this type",
-}
+_BYTES_SAVED = 2  # by each weight in 16 bits
 Figure = dict[str, Any]
 
 
 def tensors(report: ReportData) -> Figure:
     """A tensor's number is its place in the running order, both in the chart and in the table."""
-
     tensors_of = Counter(layer.node for layer in report.comparison.layers)
     rows = [
         {
@@ -54,17 +40,9 @@ def _values(run: Mapping[str, float | None], scaled_by: int = 1) -> Figure | Non
     low, high = run["min"], run["max"]
     if low is None or high is None:
         return None
-    more = f"mean {number(run['mean'])} ± {number(run['std'])}" + f"; held {scaled_by:,} times smaller" * (
-        scaled_by > 1
-    )
+    held = f"; held {scaled_by:,} times smaller" * (scaled_by > 1)
+    more = f"mean {number(run['mean'])} ± {number(run['std'])}{held}"
     return {"peak": max(-low, high), "range": f"{number(low)} to {number(high)}", "more": more}
-
-
-def columns(report: ReportData) -> dict[str, str]:
-    """The titles of the table of nodes by key, less the columns that would be empty."""
-    layers = report.comparison.layers
-    is_empty = {"reason": not report.conversion, "local_rel_l2": all(layer.local_rel_l2 is None for layer in layers)}
-    return {key: title for key, title in _COLUMNS.items() if not is_empty.get(key)}
 
 
 def culprit_numbers(report: ReportData) -> list[int | None]:
@@ -102,48 +80,14 @@ def encoded(data: Any) -> Any:
     return sys.float_info.max if isinstance(data, float) and not math.isfinite(data) else data
 
 
-_BYTES_SAVED = 2  # by each weight in 16 bits
-
-
-class Row(NamedTuple):
-    name: str
-    moved: Moved
-    added_bytes: int
-
-
-def moved_rows(report: ReportData) -> list[Row]:
-    """In running order. A weight that several nodes share counts for the first."""
+def moved_rows(report: ReportData) -> list[tuple[Moved, int]]:
+    """In running order, each with the bytes that it adds. A weight that several nodes share counts for the first."""
     assert report.tuning and report.conversion
     order = {node: place for place, node in enumerate(report.conversion.reasons)}
-    kept = {each.node: each for each in report.conversion.float32}
+    kept = {each.node: each.weights for each in report.conversion.float32}
     found, seen = [], set[str]()
     for moved in sorted(report.tuning.moved, key=lambda moved: order.get(moved.nodes[0], 0)):
-        nodes = [kept[node] for node in moved.nodes if node in kept]
-        weights = {name: size for node in nodes for name, size in node.weights.items() if name not in seen}
+        weights = {name: size for node in moved.nodes for name, size in kept.get(node, {}).items() if name not in seen}
         seen.update(weights)
-        ops = ", ".join(op for op, _ in Counter(node.op for node in nodes).most_common(3))
-        others = f" and {counted(len(moved.nodes) - 1, 'connected node')}" * (len(moved.nodes) > 1)
-        name = moved.nodes[0] + others + f" ({ops})" * bool(ops)
-        found.append(Row(name, moved, _BYTES_SAVED * sum(weights.values())))
+        found.append((moved, _BYTES_SAVED * sum(weights.values())))
     return found
-
-
-def tuning_facts(report: ReportData) -> dict[str, list[str]]:
-    assert report.tuning
-    found = {
-        "Outcome": [sentence(report.tuning.outcome)],
-        "Gain": [*filter(None, [tuning_gain(report)])],
-        "Cost": [*_cost(report)],
-        "Checked": [*tuning_checks(report)],
-    }
-    return {heading: lines for heading, lines in found.items() if lines}
-
-
-def _cost(report: ReportData) -> Iterator[str]:
-    assert report.tuning and report.conversion
-    if not (listed := moved_rows(report)):
-        return
-    nodes, added = sum(len(row.moved.nodes) for row in listed), sum(row.added_bytes for row in listed)
-    share = percent(sum(row.moved.share for row in listed))
-    yield f"{counted(nodes, 'node')} went back to float32, with {share} of the work."
-    yield f"That makes the file about {numbers.size(added)} larger." if added else "The file is no larger."
