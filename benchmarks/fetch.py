@@ -88,6 +88,11 @@ def flan_t5_encoder(path: Path) -> Iterable[Feed]:
     return traced(FirstOutput(network), inputs.sentences("google/flan-t5-small", ["input_ids", "attention_mask"]), path)
 
 
+def e5_small(path: Path) -> Iterable[Feed]:
+    network = transformers.AutoModel.from_pretrained("intfloat/e5-small-v2", attn_implementation="eager")
+    return traced(FirstOutput(network), inputs.sentences("intfloat/e5-small-v2", ["input_ids", "attention_mask"]), path)
+
+
 def resnet50(path: Path) -> Iterable[Feed]:
     network = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
     return traced(FirstOutput(network), ({"pixel_values": batch} for batch in inputs.photographs()), path)
@@ -156,7 +161,7 @@ MODELS: dict[str, Callable[[Path], Iterable[Feed]]] = {
     "distilgpt2": partial(language_model, "distilbert/distilgpt2", 384),
     "smollm2": partial(language_model, "HuggingFaceTB/SmolLM2-135M-Instruct", 640),
     **{maker.__name__: maker for maker in (minilm, minilm_fused, flan_t5_encoder, resnet50, ocr_det, ocr_rec)},
-    **{maker.__name__: maker for maker in (vad_lstm, vad_branches, bigru, recommender)},
+    **{maker.__name__: maker for maker in (vad_lstm, vad_branches, bigru, recommender, e5_small)},
 }
 
 

@@ -2,7 +2,7 @@
 
 python benchmarks/generate.py chain|fan NODES PATH
 python benchmarks/generate.py branches BRANCHES PATH
-python benchmarks/generate.py lopsided|layers LAYERS PATH
+python benchmarks/generate.py lopsided|layers|decoder LAYERS PATH
 """
 
 import sys
@@ -50,24 +50,62 @@ def branches(count: int) -> onnx.ModelProto:
     return model([*nodes, helper.make_node("Concat", [f"d{i}" for i in range(count)], ["y"], axis=1)], 32, weights)
 
 
-def heavy(columns: list[int], data: Path) -> onnx.ModelProto:
+def random_weights(shapes: dict[str, tuple[int, int]], data: Path) -> list[TensorProto]:
+    """Writes matrices that keep the size of what they multiply."""
     rng, weights = np.random.default_rng(0), []
     with data.open("wb") as file:
-        for i, count in enumerate(columns):
-            tensor = TensorProto(name=f"w{i}", dims=[WIDTH, count], data_type=TensorProto.FLOAT)
+        for name, (rows, columns) in shapes.items():
+            tensor = TensorProto(name=name, dims=[rows, columns], data_type=TensorProto.FLOAT)
             tensor.data_location = TensorProto.EXTERNAL
-            for key, value in (("location", data.name), ("offset", file.tell()), ("length", 4 * WIDTH * count)):
+            for key, value in (("location", data.name), ("offset", file.tell()), ("length", 4 * rows * columns)):
                 tensor.external_data.add(key=key, value=str(value))
             weights.append(tensor)
-            for _ in range(count // WIDTH):
-                ((rng.random((WIDTH, WIDTH), np.float32) - 0.5) * (12 / WIDTH) ** 0.5).tofile(file)
+            for _ in range(rows // 256):
+                ((rng.random((256, columns), np.float32) - 0.5) * (12 / rows) ** 0.5).tofile(file)
+    return weights
+
+
+def heavy(columns: list[int], data: Path) -> onnx.ModelProto:
+    weights = random_weights({f"w{i}": (WIDTH, count) for i, count in enumerate(columns)}, data)
     nodes = [helper.make_node("MatMul", [f"h{i}", f"w{i}"], [f"h{i + 1}"]) for i in range(len(columns))]
     return model(nodes, WIDTH, weights)
+
+
+_LAYER = """
+    a@ = RMSNormalization (h@, ones)  q@ = MatMul (a@, wq@)  k@ = MatMul (a@, wk@)  v@ = MatMul (a@, wv@)
+    c@, present_key_@, present_value_@ = Attention <q_num_heads = 32, kv_num_heads = 32, is_causal = 1>
+        (q@, k@, v@, "", past_key_@, past_value_@)
+    o@ = MatMul (c@, wo@)  r@ = Add (h@, o@)  n@ = RMSNormalization (r@, ones)
+    g@ = MatMul (n@, wg@)  s@ = Sigmoid (g@)  t@ = Mul (g@, s@)  u@ = MatMul (n@, wu@)  m@ = Mul (t@, u@)
+    d@ = MatMul (m@, wd@)  h# = Add (r@, d@)
+"""
+
+
+def decoder(layers: int, data: Path) -> onnx.ModelProto:
+    """A Llama of random weights, with its cache: 67 million for each layer, and 131 million more."""
+    width, inner, words = 2048, 8192, 32_000
+    caches = [f"{part}_{i}" for i in range(layers) for part in ("key", "value")]
+    made = onnx.parser.parse_model(f"""<ir_version: 11, opset_import: ["": 23]> generated (
+        int64[batch, sequence] input_ids, {", ".join(f"float[batch, 32, past, 64] past_{name}" for name in caches)}
+    ) => (
+        float[batch, sequence, {words}] logits, {", ".join(f"float[batch, 32, all, 64] present_{n}" for n in caches)}
+    ) {{
+        h0 = Gather (table, input_ids)
+        {"".join(_LAYER.replace("@", str(i)).replace("#", str(i + 1)) for i in range(layers))}
+        last = RMSNormalization (h{layers}, ones)  logits = MatMul (last, head)
+    }}""")
+    shapes = dict.fromkeys("qkvo", (width, width)) | dict.fromkeys("gu", (width, inner)) | {"d": (inner, width)}
+    every = {f"w{name}{i}": shape for i in range(layers) for name, shape in shapes.items()}
+    made.graph.initializer.extend(random_weights({"table": (words, width), **every, "head": (width, words)}, data))
+    made.graph.initializer.append(onnx.numpy_helper.from_array(np.ones(width, np.float32), "ones"))
+    return made
 
 
 def main(kind: str, count: int, path: Path) -> None:
     if kind in {"chain", "fan"}:
         made = many_nodes(count, fan=kind == "fan")
+    elif kind == "decoder":
+        made = decoder(count, path.with_suffix(".data"))
     elif kind == "branches":
         made = branches(count)
     else:

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 
 import accuracy
 import click
+import cost
 import gpu
 import real_runtimes
 import speed
@@ -22,6 +23,8 @@ _MAKERS: list[Callable[[Workbench], Rows]] = [
     *(gpu.gpu, gpu.contradictions),
     *(
         speed.converting,
+        cost.checking,
+        cost.checking_large,
         speed.verifying,
         speed.choosing,
         speed.decoding,

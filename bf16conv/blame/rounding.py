@@ -39,7 +39,8 @@ class Rounding:
         read = 0 if node.kind in SHAPE_READERS else 1 if node.kind in CASTS else len(node.inputs)
         self.arrivals: dict[int, Arrival] = {}
         for index, (before, after) in enumerate(zip(node.inputs[:read], twin.inputs, strict=False)):
-            found = arrival(after) if before and after and not before.format else None
+            is_exact = (node.kind, index) == ("Attention", 3)  # a mask, whose lowest value keeps its meaning
+            found = arrival(after) if before and after and not before.format and not is_exact else None
             if found and (found.through or _were_changed(source(before), found.origin)):
                 self.arrivals[index] = found
         self.arithmetic = Arithmetic.of(twin, converted.model.target)

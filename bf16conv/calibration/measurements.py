@@ -13,17 +13,16 @@ from bf16conv.backends.interface import Counted, Emulation, Feed, Kernel, Output
 from bf16conv.config.rules import InputLevels
 from bf16conv.conversion.build import Candidate
 from bf16conv.conversion.summary import MultiplyAdds
-from bf16conv.data.batches import Batch
-from bf16conv.ir.graph import Node, Value, present
+from bf16conv.ir.graph import Model, Node, Value, present
 from bf16conv.ir.ops import HEAVY
 from bf16conv.numerics.formats import Array
-from bf16conv.steps.stepping import Stepping
 from bf16conv.support import progress
 from bf16conv.support.errors import ExecutionError
 from bf16conv.synthetic.values import table_ends
 from bf16conv.verify.comparison import Comparison
 from bf16conv.verify.evaluator import Evaluator
 
+_INFINITY = 0x7F800000  # as float32's bits
 PartialSums = Callable[[Kernel, list[Any], list[Any]], float]  # the largest, from a node's kernel, inputs and outputs
 
 
@@ -37,24 +36,25 @@ class Extremes:
     def see(self, values: Iterable[Value | None], arrays: Iterable[object]) -> None:
         for value, held in zip(values, arrays, strict=False):
             if value and isinstance(held, np.ndarray) and held.dtype == np.float32:
-                self.peaks[value] = max(self.peaks.get(value, 0.0), _peak(held))
+                lowest = float(held.min(initial=math.inf))
+                self.peaks[value] = max(self.peaks.get(value, 0.0), _peak(held, lowest))
                 if value in self.watched and value not in self.signed:
-                    least = float(held.min(initial=math.inf, where=held > 0))
+                    self.signed.update([value] if lowest < 0 else ())
+                    least = lowest if lowest > 0 or lowest < 0 else _least_positive(held)
                     self.least[value] = min(self.least.get(value, math.inf), least)
-                    self.signed.update([value] if held.min(initial=0) < 0 else ())
 
 
 def extremes(
-    runner: Emulation,
-    batches: Iterable[Batch],
-    stepping: Stepping,
-    watched: Collection[Value],
-    sums: Mapping[Node, PartialSums],
+    model: Model, evaluator: Evaluator, watched: Collection[Value], sums: Mapping[Node, PartialSums]
 ) -> Extremes:
     """Of each input and result: on the batches, and on the ends of the tables that their ids index.
 
     The peak of a node in `sums` is at least that of its partial sums.
     """
+    # If no pass has changed the model, this is also the original's run, and the check needs no other.
+    is_original = model.graph is evaluator.reference.model.graph
+    runner = evaluator.reference if is_original else evaluator.check.emulator.open(model)
+    batches, stepping = evaluator.batches, evaluator.stepping()
     found, covering = Extremes(watched), list[Feed]()  # between them, these feeds enter every body that any does
 
     def run(feed: Feed) -> Outputs:
@@ -83,17 +83,27 @@ def extremes(
                 if step.is_optional:
                     break
                 raise
+            if is_original:
+                evaluator.remember(batch, step.number, outputs)
             if not covering or len(runner.entered) > entered:
                 covering.append(feed)
             feed = stepping.next_feed(batch, step, feed, outputs, outputs)
+    really_entered = set(runner.entered)
     for made_up in (each for feed in covering for each in table_ends(runner.model, feed)):
         with suppress(ExecutionError):  # the model may refuse ids that the user never gave
             run(made_up)
+    runner.entered = really_entered  # no comparison has those inputs
     return found
 
 
-def _peak(values: Array) -> float:
-    peak = max(values.max(initial=0), -values.min(initial=0))
+def _least_positive(values: Array) -> float:
+    """Positive floats sort as their bits do, and less one, a zero comes last. A masked minimum is far slower."""
+    bits = min(int((values.reshape(-1).view(np.uint32) - np.uint32(1)).min()) + 1, _INFINITY)
+    return float(np.uint32(bits).view(np.float32))
+
+
+def _peak(values: Array, lowest: float) -> float:
+    peak = max(values.max(initial=0), -lowest)
     return float(peak if np.isfinite(peak) else np.abs(values[np.isfinite(values)]).max(initial=0))
 
 

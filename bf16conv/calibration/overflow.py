@@ -46,8 +46,7 @@ def fit_to_ranges(first: Candidate, evaluator: Evaluator) -> Candidate:
 def _within_range(first: Candidate, evaluator: Evaluator) -> Candidate:
     model, flow, format = first.analysis.model, first.analysis.flow, first.options.format
     magnified = [v for kind, index in _MAGNIFY.items() for vertex in flow.of_kind(kind) if (v := vertex.inputs[index])]
-    watched, exact = flow.upstream(magnified, lambda vertex: True), evaluator.check.emulator.open(model)
-    found = extremes(exact, evaluator.batches, evaluator.stepping(), watched, _narrow_sums(first))
+    found = extremes(model, evaluator, flow.upstream(magnified, lambda vertex: True), _narrow_sums(first))
     remedies = _Remedies(first, found.peaks)
     tensors = [value for value in found.peaks if value not in first.plan.masked and value.type == FLOAT]
     for value in tensors:

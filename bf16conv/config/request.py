@@ -20,7 +20,7 @@ from bf16conv.support.files import StrPath
 
 DTYPES = ("bfloat16", "float16")
 AUTO = "auto"
-PRESETS = ("balanced", "all", "weights")
+PRESETS = ("balanced", "autocast", "all", "weights")
 REPORTS = ("json", "html", "markdown")
 EVERY_OUTPUT = "*"
 DEFAULT_STEPS = 100
@@ -132,8 +132,8 @@ class Request(Choices):
     engine: str | None = _option(
         kinds.NAME,
         "What runs the converted model. By default it is emulated, with kernels from onnxruntime if that is installed, "
-        "or else numpy. Real runtimes: ort-cpu, ort-webgpu, ort-cuda, ort:PROVIDER, openvino. Add a provider's options "
-        "as NAME,KEY=VALUE.",
+        "or else numpy. Real runtimes: ort-cpu, ort-webgpu, ort-cuda, tensorrt, ort:PROVIDER, openvino. Add a "
+        "provider's options as NAME,KEY=VALUE.",
         "NAME",
     )
     kernels: Mapping[str, Callable[..., Any]] = _option(kinds.FUNCTIONS)

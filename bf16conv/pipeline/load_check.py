@@ -82,7 +82,9 @@ def with_load(summary: ConversionSummary, load: Load | None) -> ConversionSummar
     else:
         is_ours = not (load.original and load.original.refusal)
         refusal = load.refusal + " (it refuses the original too)" * (not is_ours)
-        fit = replace(fit, stopped_by=fit.stopped_by or refusal, refusal=refusal, target_helps=is_ours)
+        # TensorRT-RTX has no plugins, so its refusal of both files says nothing of full TensorRT.
+        stop = fit.stopped_by or (None if fit.plugins and not is_ours else refusal)
+        fit = replace(fit, stopped_by=stop, refusal=refusal, target_helps=is_ours)
         shortfalls += (failure("target_refuses_result", target=fit.name, refusal=refusal),) * is_ours
     return replace(summary, runtimes=(fit,), shortfalls=shortfalls)
 

@@ -137,7 +137,7 @@ class Evaluator:
         return outputs
 
     def remember(self, batch: Batch, step: int, outputs: Outputs) -> None:
-        self._room -= size_of(outputs) + batch.nbytes
+        self._room -= 0 if (id(batch), step) in self._remembered else size_of(outputs) + batch.nbytes
         if self._room >= 0:
             self._remembered[id(batch), step] = batch, outputs  # holding the batch keeps its id from being reused
 

@@ -160,3 +160,10 @@ def test_recall_scores_a_fixed_number_of_queries_against_all_samples():
     model = parse("(float[N, 8] x) => (float[N, 8] y) { y = MatMul (x, w) }", w=weight(8, 8))
     report = bf16conv.diff(model, model, data={"x": randn(2500, 8)}, metric="recall", tolerance=0.9).to_dict()
     assert (report["neighbours"]["samples"], report["neighbours"]["queries"]) == (2500, 2000)
+
+
+def test_the_pass_that_measures_ranges_is_also_the_originals_run(monkeypatch):
+    started, start = [], Runner.start
+    monkeypatch.setattr(Runner, "start", lambda own, feed, **how: started.append(own) or start(own, feed, **how))
+    assert bf16conv.convert(chain(), data=DATA, dtype="float16", target="ort-cuda").passed
+    assert len(started) == 2 * len(DATA)

@@ -38,7 +38,7 @@ class Engine:
     def __init__(self, name: str | None = None, user_kernels: UserKernels | None = None) -> None:
         self.name = name or ("onnxruntime" if has_onnxruntime() else "numpy")
         if self.name == "onnxruntime" and not has_onnxruntime():
-            raise Error("the onnxruntime engine is not installed; install bf16conv's extra `cpu` or `gpu`")
+            raise Error("the onnxruntime engine is not installed; run pip install '.[cpu]' in a clone of bf16conv")
         self._user_kernels = dict(user_kernels or {})
         self._kernels: dict[object, Kernel] = {}
         self._lacking: dict[str, bool] = {}
