@@ -142,9 +142,10 @@ def _type_outputs(node: Node, signature: Signature | None, bound: dict[str, str]
             value.type = min(allowed)
         elif signature.schema:
             value.type = _ask_onnx(node, signature.schema, index) or value.type or declared_type(value)
-        else:  # a declared op's free output follows its first input
-            first = bound.get(signature.input(0)) if signature.inputs else None
-            value.type = value.type or declared_type(value) or (first if first in allowed else None)
+        else:  # a declared op's free output follows its first input, unless that is quantized or an attribute decides
+            first = node.input(0)
+            follows = first and first.is_real and first.type in allowed and "dtype" not in node.attributes
+            value.type = value.type or declared_type(value) or (first.type if first and follows else None)
 
 
 def _ask_onnx(node: Node, schema: defs.OpSchema, index: int) -> str | None:

@@ -103,3 +103,10 @@ def test_a_share_that_leaves_out_most_of_the_weights_is_not_given(op, rows, shar
     result = bf16conv.convert(parse(text, w=weight(64, 64), big=weight(rows, 64)), no_verify=True)
     found = result.report.to_dict()["conversion"]
     assert (found["narrow_share"], found["uncounted"]) == (share, [op.rpartition(".")[2]])
+
+
+def test_an_integer_op_may_give_floats():
+    text = """(uint8[4, 32] q) => (float[4, 32] y) {
+        a = com.microsoft.QGemm (q, step, zero, bytes, step, zero)  b = Add (a, step)  y = MatMul (b, w) }"""
+    model = parse(text, step=np.float32(0.1), zero=np.uint8(0), bytes=np.eye(32, dtype="u1"), w=weight(32, 32))
+    assert bf16conv.diff(model, convert(model, checker=False), tolerance=0.01).passed
