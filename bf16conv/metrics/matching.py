@@ -8,6 +8,7 @@ from bf16conv.numerics.formats import Array
 
 Cost = Callable[[Array, Array], Array]  # from row numbers of each list to a matrix, with inf where two cannot pair
 _PAIRS, _LEAST_REACH = 1 << 25, 128  # past about 6,000 rows, a row's partner is sought only near its own place
+_NEAR = 0.25  # unrelated rows lie about 1.4 apart
 _BLOCK, _ROUNDS, _PROBED = 256, 8, 32
 _DISTINCT = 2  # times as far as a row's partner, the next best row should be
 _ORDER = 0.1  # the cost of moving from one end of the list to the other, which decides among rows that are alike
@@ -35,8 +36,8 @@ def pair_rows(cost: Cost, partners: Array, count: int) -> Array:
     return partners
 
 
-def pair_alike(reals: tuple[Array, Array], ids: tuple[Array, Array], *, reach: float = 0.25) -> Array:
-    """Pairs rows whose `ids` are equal and whose `reals` lie within `reach`, where unrelated rows lie about 1.4 apart.
+def pair_alike(reals: tuple[Array, Array], ids: tuple[Array, Array], *, is_ranked: bool) -> Array:
+    """Pairs rows whose `ids` are equal and whose `reals` are near, in units of their spread.
 
     Rows that their ids tell apart are paired however far they differ, so that the difference counts as an error.
     """
@@ -50,7 +51,7 @@ def pair_alike(reals: tuple[Array, Array], ids: tuple[Array, Array], *, reach: f
         return partners
     # Among many close rows, some other row always fits a wrong one. So a row that fits its own place stays there.
     in_place = np.where(own[:shared] == other[:shared], np.linalg.norm(a[:shared] - b[:shared], axis=1), np.inf)
-    if (typical := np.median(in_place)) <= reach:
+    if (typical := np.median(in_place)) <= _NEAR:
         stay = np.flatnonzero(in_place <= 3 * typical)
         partners[stay] = stay
 
@@ -65,7 +66,10 @@ def pair_alike(reals: tuple[Array, Array], ids: tuple[Array, Array], *, reach: f
     found = partners[rows]
     apart = np.linalg.norm(a[rows] - b[found], axis=1)
     # Where all rows are far off, that is an error to measure, and no exchange of rows.
-    partners[rows[apart > max(reach, 3 * np.median(apart) if len(rows) > 2 else 0)]] = -1
+    typical = np.median(apart) if len(rows) > 2 else 0
+    partners[rows[apart > max(_NEAR, 3 * typical)]] = -1
+    if is_ranked:  # at the cut, one row often gives way to its neighbour
+        partners[rows[(apart > max(_NEAR / 5, 8 * typical)) & (np.minimum(rows, found) >= len(a) / 2)]] = -1
     # Where the next best row fits about as well, any list would fit. Then only the order shows that a pair is real.
     some, everything = np.unique(np.linspace(0, len(rows) - 1, _PROBED).astype(int)), np.arange(len(b))
     rivals = [distances(rows[[at]], everything)[0, everything != found[at]].min(initial=np.inf) for at in some]

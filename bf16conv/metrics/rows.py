@@ -189,7 +189,7 @@ def _match(a: list[Array], b: list[Array], *, is_ranked: bool, is_ordered: bool)
     """Gives each of the original's rows its partner, or -1."""
     count, other = len(a[0]), len(b[0])
     reals, ids, exact = _features(a, b)
-    partners = pair_alike((reals[:count], reals[count:]), (ids[:count], ids[count:]))
+    partners = pair_alike((reals[:count], reals[count:]), (ids[:count], ids[count:]), is_ranked=is_ranked)
     lost, new = np.flatnonzero(partners < 0), np.setdiff1d(np.arange(other), partners)
     keys = np.hstack([reals, exact])
     direction = _direction(keys[:count])

@@ -110,6 +110,12 @@ def test_a_wrong_row_in_its_own_place_is_an_error_and_no_exchange():
     assert (codes(report)[0], counts(report)) == ("misses_tolerance", [[40, 0, 0]])
 
 
+@pytest.mark.parametrize(("row", "verdict"), [(39, "pass"), (3, "fail")])
+def test_only_at_the_cut_may_a_row_give_way_to_its_neighbour(row, verdict):
+    after = with_rows(FOUND, [row], FOUND | {"boxes": FOUND["boxes"] + 40})
+    assert lists(FOUND, after, tolerance=0.005)["verdict"] == verdict
+
+
 def test_rows_with_ids_are_matched_however_wrong_they_are():
     points = {"points": np.arange(200).reshape(100, 2), "vectors": randn(100, 8)}
     after = taken(points, slice(1, None))
