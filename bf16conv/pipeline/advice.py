@@ -1,5 +1,6 @@
 """The next step after a verdict: a changed request that should pass, printed as one whole command."""
 
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -122,14 +123,18 @@ def advise(report: ReportData | FolderData, request: Request) -> NextStep | None
     ) or _more_float32(worst, request, is_folder=is_folder, widens=widens)
     if not changed:
         return NextStep(why)
-    flags = changed.flags()
-    command = (
-        "bf16conv",
-        "convert",
-        "./" * source.startswith("-") + source,
-        *(word for flag in flags for word in flag),
-    )
-    return NextStep(why, command, widens, source != report.original or not PLACEHOLDERS.isdisjoint(flags))
+    has_placeholders = source != report.original or not PLACEHOLDERS.isdisjoint(changed.flags())
+    return NextStep(why, _command(source, changed), widens, has_placeholders)
+
+
+def advise_project(project: FolderData, request: Request) -> NextStep | None:
+    """A model's own command changes neither the project file nor the reports on the whole."""
+    has_commands = any(step.command for step in project.next_steps)
+    return NextStep(note("edit_project"), _command(project.original, request)) if has_commands else None
+
+
+def _command(source: str, request: Request) -> tuple[str, ...]:
+    return "bf16conv", "convert", "./" * source.startswith("-") + source, *itertools.chain(*request.flags())
 
 
 def _say(code: str, **figures: Any) -> NextStep:

@@ -120,8 +120,8 @@ class FolderData:
 
     @property
     def next_steps(self) -> list[NextStep]:
-        """A folder has one for all its models. In a project, each has its own."""
-        steps = [self.next_step, *(report.next_step for report in self.all)]
+        """A folder has one for all its models. In a project, each has its own too."""
+        steps = [*(report.next_step for report in self.all), self.next_step]
         return list({(step.command, step.advice): step for step in steps if step}.values())
 
     @property

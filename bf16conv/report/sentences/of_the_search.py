@@ -175,5 +175,9 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "tune_unforced": f"{_SEARCH}, with no node forced.",
     "tune_longer": f"{_SEARCH}, with no time limit.",
     "tune_in_float16": "Search again in float16, which has three more bits of precision.",
+    "edit_project": (
+        "Each model's own next step only tries a fix. Put the options that it changes into the project file, then run "
+        "the project again."
+    ),
     "no_plan": "No 16-bit plan meets this tolerance. Loosen it, or deploy the original.",
 }
