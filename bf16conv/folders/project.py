@@ -21,6 +21,7 @@ from bf16conv.folders.passed import Passed
 from bf16conv.folders.project_file import Entry, read_project
 from bf16conv.ir.io.load import load
 from bf16conv.numerics.formats import FORMATS
+from bf16conv.pipeline.advice import advise_project
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.as_json import error_row, row_of
 from bf16conv.report.data import FolderData, ProjectData, ReportData, Row
@@ -57,6 +58,7 @@ def convert_project(file: Path, request: Request) -> ProjectData:
     found = ProjectData(
         original=str(file), converted=folder, models=models, diagnostics=tuple(said), rows=tuple(rows), paths=files
     )
+    found = replace(found, next_step=advise_project(found, request))
     with Publication(request) as publication:
         publication.add_report(found)
     return found

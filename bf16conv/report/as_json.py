@@ -76,6 +76,7 @@ def _of_a_model(content: ReportData) -> Json:
         "tasks": found.tasks,
         "neighbours": found.neighbours,
         "steps": found.steps,
+        "builds_up": found.builds_up,
         "next_tokens": found.next_tokens,
         "generation": found.generation,
         "never_ran": None if not found.sees_branches else found.coverage.never_ran if found.coverage else 0,
