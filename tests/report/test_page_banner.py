@@ -1,5 +1,6 @@
 """The top of the page, in a real browser: can it ship, on what evidence, and where does it not load?"""
 
+import hashlib
 import json
 import re
 from pathlib import Path
@@ -8,8 +9,8 @@ import numpy as np
 import pytest
 from decoders import decoder
 from exports import embedder, text_export
-from helpers import carelessly, cli, compared, mlp, randn, saved
-from pages import DATA, copied, drifting, facts, fragile, words_of
+from helpers import carelessly, cli, compared, mlp, parse, randn, saved, weight
+from pages import DATA, NETWORK, copied, drifting, facts, fragile, words_of
 
 import bf16conv
 
@@ -71,6 +72,35 @@ def test_the_banner_names_the_data(show, tmp_path):
     (texts := tmp_path / "a.csv").write_text("id,body\n" + "x,good\n" * 11)
     said = facts(show(bf16conv.convert_folder(text_export(tmp_path / "export", embedder()), data=texts)))
     assert "11 texts from the column 'body'" in said["Data"] and "11 texts" not in said.get("Notes", "")
+
+
+def test_the_page_names_the_files_and_the_data_that_it_holds_for(show, tmp_path):
+    np.savez(data := tmp_path / "x.npz", **DATA)
+    reports = ["--html", tmp_path / "r.html", "--json", tmp_path / "r.json"]
+    cli("convert", saved(mlp(), tmp_path / "m.onnx"), "--data", data, *reports)
+    page, proof = show(tmp_path / "r.html", width=360), json.loads((tmp_path / "r.json").read_text())["proof"]
+    said = facts(page, ".proof")
+    for side, name in {"Original": "m.onnx", "Converted": "m.bf16.onnx"}.items():
+        assert said[side].split() == [hashlib.sha256((tmp_path / name).read_bytes()).hexdigest(), name]
+    assert proof["data"] in said["Batches"] and said["When"] == f"{proof['date']}, with bf16conv {bf16conv.__version__}"
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert facts(show(bf16conv.diff(mlp(), mlp())), ".proof")["Original"].startswith("No sum")
+
+
+def test_a_check_that_ends_at_a_plugin_is_no_ground_to_ship(show):
+    text = "(float[4, 32] x) => (float[4, 32] y) { a = MatMul (x, w)  y = custom.Plugin (a) }"
+    page = show(bf16conv.convert(parse(text, w=weight(32, 32)), data=DATA).report)
+    assert page.inner_text(".answer").startswith("Do not ship it yet: only a part was compared")
+
+
+def test_a_lists_rows_are_counted_and_the_chart_says_that_it_does_not_match_them(show):
+    head = "(float[40] a, float[40] b, float[40, 4] rows) => (float[20] top, float[20, 4] y)"
+    models = [parse(f"{head} {{ top, at = TopK ({x}, k)  y = Gather (rows, at) }}", k=[20]) for x in "ab"]
+    scores = np.linspace(1, 0.9, 40, dtype="f")
+    data = {"a": scores, "b": scores[[*range(19), 20, 19, *range(21, 40)]], "rows": randn(40, 4)}
+    page = show(bf16conv.diff(*models, data=data, layers=True))
+    assert re.findall(r"\d+", facts(page)["Rows"]) == ["19", "1", "1"]
+    assert "compared in place" in page.inner_text(f".charted:has({NETWORK})")
 
 
 def test_webgpu_is_said_to_mean_a_browser_once(show):

@@ -8,7 +8,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from bf16conv.report import numbers, task_wording, wording
-from bf16conv.report.data import FolderData, ReportData
+from bf16conv.report.data import FolderData, ProjectData, ReportData
 from bf16conv.report.numbers import counted, percent
 from bf16conv.report.offers import offers
 from bf16conv.report.page import banner, figures
@@ -30,8 +30,8 @@ def render(report: ReportData | FolderData) -> str:
     modules = (banner, figures, numbers, task_wording, wording)
     environment.globals |= {module.__name__.rpartition(".")[2]: module for module in modules}
     environment.globals |= {"offers": offers, "worst_batch_error": worst_batch_error, "command_line": command_line}
-    is_folder = isinstance(report, FolderData)
-    return environment.get_template("page.html.jinja").render(report=report, is_folder=is_folder)
+    kind = {"is_folder": isinstance(report, FolderData), "is_project": isinstance(report, ProjectData)}
+    return environment.get_template("page.html.jinja").render(report=report, **kind)
 
 
 def render_framed(report: ReportData | FolderData) -> str:

@@ -27,12 +27,12 @@ for (const link of document.querySelectorAll("a[href^='#']")) link.addEventListe
   trail.go(link, () => document.querySelector(link.getAttribute("href")), "start");
 });
 
-document.getElementById("copy")?.addEventListener("click", async ({currentTarget: button}) => {
+for (const button of document.querySelectorAll(".command button")) button.addEventListener("click", async () => {
   try {
     await navigator.clipboard.writeText(JSON.parse(button.dataset.text));
     button.textContent = "Copied";
   } catch {  // a notebook's frame has no clipboard
-    getSelection().selectAllChildren(document.getElementById("command"));
+    getSelection().selectAllChildren(button.parentNode.querySelector("code"));
     button.textContent = document.execCommand("copy") ? "Copied" : "Selected";
   }
 });
