@@ -14,7 +14,7 @@ from bf16conv.backends.tensorrt import TensorRt, TensorRtPlugin
 from bf16conv.config.targets import split_settings
 from bf16conv.support.errors import Error, suggest
 
-_FOR_WEBGPU = f"{from_extra('webgpu')}; with no GPU, it needs a recent Mesa lavapipe (see docs/engines.md)"
+_FOR_WEBGPU = f"{from_extra('webgpu')}; with no GPU, it needs a recent Mesa lavapipe (see docs/ship.md)"
 _FOR_CUDA = f"uninstall onnxruntime, which onnxruntime-gpu replaces, and {from_extra('gpu')}"
 _FOR_OTHERS = "it needs its plugin, or a build of ONNX Runtime that has it, and its own libraries"
 REAL_RUNTIMES: dict[str, Runtime] = {

@@ -58,7 +58,7 @@ class TensorRtPlugin(OnnxRuntime):
 
 class TensorRt(Runtime):
     name, title, module = "tensorrt", "TensorRT-RTX", "tensorrt_rtx_bindings"
-    install = "see docs/deploy-tensorrt.md"
+    install = "see docs/ship.md"
     runs = False
 
     def load(self, path: str, samples: Samples) -> Program:

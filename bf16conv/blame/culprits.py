@@ -28,7 +28,7 @@ _AMPLIFIED = 0.02  # over ten times the error that rounding to bfloat16 makes
 
 @dataclass(frozen=True, kw_only=True)
 class Culprit:
-    """`effect` is the outputs' relative L2 error when this node's rounding is the only one; see docs/json.md."""
+    """`effect` is the outputs' relative L2 error when this node's rounding is the only one; see docs/report.md."""
 
     node: str
     op: str

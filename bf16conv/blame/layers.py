@@ -18,7 +18,7 @@ from bf16conv.support.diagnostics import FrozenDict
 
 @dataclass(frozen=True, kw_only=True)
 class Layer:
-    """One intermediate tensor. `node` and `tensor` are the original's names; see docs/json.md."""
+    """One intermediate tensor. `node` and `tensor` are the original's names; see docs/report.md."""
 
     node: str
     op: str

@@ -20,7 +20,7 @@ _ONES = np.ones(_ROW, np.float32)
 
 @dataclass(frozen=True, kw_only=True)
 class OutputError:
-    """One output's error over all batches. A figure that does not apply is None; see docs/json.md."""
+    """One output's error over all batches. A figure that does not apply is None; see docs/report.md."""
 
     name: str
     rel_l2: float | None

@@ -1,4 +1,4 @@
-"""A report as strict JSON data. Every key is a promise; docs/json.md lists them."""
+"""A report as strict JSON data. Every key is a promise; docs/report.md lists them."""
 
 import json
 import math

@@ -60,6 +60,7 @@ WORDS = {
     "constant_rounded": "is a constant that is stored in 16 bits",
     "constant_exact": "is a constant that is still needed in float32",
     "folded": "was folded into",
+    # follows a rule, whose own reason is quoted
     "rule": "{0}",
     "weights_only": "the target {0} computes in float32, so only weights are converted",
     "fixed_output_type": "the output of {0} would not become 16-bit with its inputs",

@@ -1,4 +1,4 @@
-"""Every node case of ONNX's backend suite that has a float32 input. docs/numerics.md quotes the counts."""
+"""Every node case of ONNX's backend suite that has a float32 input."""
 
 import re
 import warnings

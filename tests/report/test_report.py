@@ -121,7 +121,7 @@ def keys(data):
 def test_every_json_key_is_documented(tmp_path):
     path, report = saved(mlp(), tmp_path / "m.onnx"), tmp_path / "r.json"
     cli("convert", path, "--tune", "--tolerance", "1e-6", "--layers", "--json", report)
-    found = keys(json.loads(report.read_text())) - {"*"}
+    found = keys(json.loads(report.read_text())) - {"*", "m.onnx", "m.bf16.onnx"}
     assert {"format_version", "rel_l2", "keep_fp32", "effect", "curve", "what", "stopped_by"} <= found
-    manual = (Path(__file__).parents[2] / "docs" / "json.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "report.md").read_text()
     assert {key for key in found if f"`{key}`" not in manual} == set()

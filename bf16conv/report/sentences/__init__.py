@@ -19,8 +19,8 @@ from bf16conv.support.errors import did_you_mean
 _METRICS = {"rel_l2": "the relative error", "mismatches": "the share of mismatches"}
 
 
-_TOPICS = (of_the_data, of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders)
-SENTENCES = {code: words for topic in _TOPICS for code, words in topic.SENTENCES.items()}
+TOPICS = (of_the_data, of_the_check, of_runtimes, of_the_conversion, of_the_search, of_folders)
+SENTENCES = {code: words for topic in TOPICS for code, words in topic.SENTENCES.items()}
 
 
 def _node_counts(counts: Mapping[str, int]) -> str:

@@ -41,15 +41,22 @@ def _triton_types(file: str, lines: Sequence[int], type: str, **_: object) -> st
 
 
 SENTENCES: dict[str, str | Callable[..., str]] = {
+    # Hidden files and replaced checkpoints that were not copied.
     "files_left_out": listing("Left out, as hidden or as a checkpoint that the ONNX files replace"),
+    # Quantized or 16-bit variants that were copied unchanged.
     "variants_copied": listing("Copied unchanged, as a quantized or 16-bit variant of a model that was converted"),
+    # Such variants that both folders share.
     "variants_not_compared": listing("Not compared, as a quantized or 16-bit variant that both folders share"),
+    # Such variants that --beside left alone.
     "variants_passed_over": listing("Not converted, as quantized or in 16 bits already"),
+    # The count of data files that transformers.js needs in config.json.
     "external_data_entry": _external_data_entry,
+    # The flags for a 16-bit cache, which onnxruntime-genai can share.
     "cache_is_cast": _cache_is_cast,
     "cache_as_configured": "{model} has its cache in float16, as {file} tells transformers.js.",
     "cache_not_as_configured": (
         "{model} could not have its cache in float16, which {file} tells transformers.js. Before 4.2 that then fails."
     ),
+    # The lines of Triton's config.pbtxt to change.
     "triton_types": _triton_types,
 }

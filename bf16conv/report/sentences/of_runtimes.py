@@ -42,16 +42,20 @@ def _deviates(first: Sequence[Deviation], keep_fp32: Sequence[str], **_: Any) ->
 
 
 SENTENCES: dict[str, str | Callable[..., str]] = {
+    # The runtime gets the original wrong too.
     "runtime_wrong_in_float32": _wrong_in_float32,
     "search_skipped": "Nothing was searched, since the runtime is wrong on the original too.",
+    # The error on runtimes that add in float16.
     "float16_sums": lambda names, error, misses, **_: (
         f"Runtimes that add in float16 ({names}) {_effect(error)}{', which misses your tolerance' * misses}. "
         "To convert for one of them, give it as --target."
     ),
     "open_with": "This holds only if you open the file in {target} with {how}.",
+    # The engine lacks the file's arithmetic, so the emulation decides.
     "engine_hides_it": lambda runtime, error, **_: (
         f"{runtime} lacks this file's arithmetic here, and is only {percent(error)} off, so the emulation decides."
     ),
+    # A timed model fell back to the CPU.
     "timed_on_cpu": lambda model, **figures: (
         f"in the {model} model, {_ran_on_cpu(**figures)}, so the speed-up means little"
     ),
@@ -59,7 +63,9 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "target_not_at_hand": (
         "The file was made for the target {target!r}. To emulate its arithmetic, give its table as --target."
     ),
+    # The provider left nodes to the CPU.
     "ran_on_cpu": _ran_on_cpu,
+    # The nodes at which the runtime first departs from the emulation.
     "runtime_deviates": _deviates,
     "layers_unseen": "The tensors inside the model could not be compared: {why}",
     "x86_computes_in_float32": (

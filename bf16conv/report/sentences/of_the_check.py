@@ -75,6 +75,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "no kernel here computes the {op} {node!r}, so the check ends at its inputs. That leaves out {nodes}, "
         "{narrow} of them in 16 bits, and the outputs {names}. To check all, give a kernel with kernels= in Python"
     ),
+    # The time limit ended the check.
     "out_of_time": lambda count, **_: (
         f"--max-seconds ended the check after {counted(count, 'batch')}, so it proves nothing"
     ),
@@ -86,6 +87,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "{nodes} in 16 bits never ran, first in {first}, so that branch is unverified: give --data that takes it too"
     ),
     "score_not_finite": "{metric} is not a finite number for the {side} model, so the tolerance is not met",
+    # A task's score misses its tolerance.
     "score_fell": _score_fell,
     "nothing_found": "neither model finds any {metric} in this data, so the tolerance is not met; give data with some",
     "metric_suspect": (
@@ -96,13 +98,16 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "recall is measured before the module {module!r}: only a Dense with a usual activation and a model.safetensors "
         "that fits can be applied. Export the whole model with its modules"
     ),
+    # The generated tokens or words miss the tolerance.
     "generation_misses_tolerance": _generation_misses,
+    # Too few nearest neighbours stay.
     "neighbours_lost": lambda recall, nearest, limit, **_: (
         f"{recall:.2%} of each sample's {counted(nearest, 'nearest neighbour')} stay, which misses the tolerance of "
         f"{_limit('recall', limit)}"
     ),
     "too_few_neighbours": "recall needs at least {least} samples to look for neighbours among, and there are {count}",
     "not_measured": "{metric} could not be measured, so the tolerance is not met",
+    # A ruined model would meet this tolerance.
     "loose_tolerance": _loose_tolerance,
     "labels_by_chance": (
         "float32 is right on {original:.1%} of {count:,} labels, where chance gives {chance:.1%}, so accuracy shows "
@@ -113,6 +118,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "these samples"
     ),
     "no_words": "there is no word to compare with, so wer shows nothing",
+    # A later tolerance replaced an earlier one.
     "tolerance_overridden": lambda metric, limits, **_: (
         f"Where two tolerances on {metric} are for the same outputs, the last wins. Not used: "
         f"{', '.join(_limit(metric, limit) for limit in limits)}."
@@ -121,6 +127,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "The original has {dtype} weights already. The error is measured against it computed in float32, and leaves "
         "out what it lost from the float32 model that it came from."
     ),
+    # Some samples were longer than the model takes.
     "samples_cut_short": lambda count, **_: f"Cut short, as longer than the model takes: {counted(count, 'sample')}.",
     "built_in_sentences": (
         "The inputs were a few built-in sentences. They do not prove that the model is accurate on yours: give --data."
@@ -129,15 +136,20 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
         "The ids were random, as the model's tokenizer could not be used. It needs the extra `preprocess`; "
         "with text as --data, an error names any other cause."
     ),
+    # Many generated tokens differ.
     "tokens_differ": _TOKENS + "; use --tune --metric kl",
+    # A step alters a decoder's earlier cache entries.
     "cache_changed": lambda output, error, **_: (
         f"{output!r}: a step changes the earlier entries of the cache by {percent(error)}"
     ),
+    # A step adds wrong cache entries.
     "cache_entries_wrong": lambda output, error, **_: (
         f"{output!r}: the entries that a step adds to the cache are {percent(error)} off"
     ),
+    # An output has a new NaN or Inf, has lost one, or has another shape or type.
     "broken_output": "{output!r}: {faults}",
     "not_close": "{output!r}: {count:,} of {elements:,} values are beyond atol + rtol * |original|",
+    # An output misses its tolerance.
     "misses_tolerance": _too_large("which misses the tolerance of"),
     "reference_not_finite": (
         "{output!r}: the original is NaN or Inf there, so only {count:,} of {elements:,} values were compared; "
@@ -145,14 +157,19 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     ),
     "partly_compared": "{output!r}: {count:,} of {elements:,} values are NaN or Inf in float32, so not compared.",
     "no_class_axis": "{output!r}: has no class axis, so top1 cannot be measured",
+    # An output's error is over the limit that holds with no tolerance.
     "large_error": _too_large("over the default limit of"),
+    # The whole error is small, but one part is far off.
     "hidden_loss": _hidden_loss,
+    # Too many rows of a list are lost, new or out of order.
     "rows_changed": _rows_changed,
     "rows_reordered": "{output!r}: {reordered:,} of {matched:,} rows are far from their place in float32's list",
+    # The error grows too large as state is fed back.
     "step_error": lambda output, step, error, **_: (
         f"{output!r}: at step {step} the relative error is {percent(error)}; keep the nodes that compute the state in "
         "float32, or use --tune"
     ),
+    # A least similarity so low that it asks for nothing.
     "empty_tolerance": lambda metric, limit, **_: (
         f"--tolerance {limit * 100:g}% on {metric} is the least that it may be, which a ruined model meets; "
         f"to allow a loss of {limit * 100:g}%, type --tolerance {(1 - limit) * 100:g}%"
@@ -169,5 +186,6 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     ),
     "culprits_not_sought": "The model passed, so no nodes to blame were sought. --layers seeks them all the same.",
     "cache_not_stepped": "One step was compared, and a cache that is fed back can drift. To see it: --generate 32",
+    # One step was compared of a model that may feed its state back.
     "state_not_stepped": _state_not_stepped,
 }

@@ -23,7 +23,9 @@ UNCHANGED = {
 }
 SENTENCES: dict[str, str | Callable[..., str]] = {
     **{code: f"nothing was converted: {cause}" for code, cause in UNCHANGED.items()},
+    # Most of the work stays float32.
     "little_converted": _little_converted,
+    # A node that was kept for a reason has been forced.
     "hazard_overridden": lambda flag, nodes, reasons, **_: (
         f"{flag} overrides a hazard at {nodes} that would have stayed float32: {'; '.join(map(reason_text, reasons))}."
     ),
@@ -33,16 +35,21 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "overridable_weights": (
         "Weights that are also graph inputs stay float32, since a caller may override them: {count}."
     ),
+    # A name in a rule selects no node.
     "rule_name_unmatched": lambda rule, name, more, near, **_: (
         f"in {rule}, {name!r} matches no node{f', nor do {more} more of its names' * bool(more)}.{near}"
     ),
     "rule_unmatched": "{rule} ({matchers}) matches no node.{near}",
+    # A glob selects more than the node of that name.
     "id_selects_more": lambda node, flag, others: (
         f"{flag} {node!r} is a node's id, and also selects {counted(others, 'other node')}. "
         f"For that node alone, write {EXACT + node!r}."
     ),
+    # A node prevents a newer opset.
     "opset_obstacle": _CANNOT_RAISE + "{obstacle}.",
+    # The target would lose a kernel at the newer opset.
     "opset_loses_kernel": _CANNOT_RAISE + "{target} has no {op} there.",
+    # The newer opset would cost more time than it saves.
     "opset_not_worth_it": _CANNOT_RAISE
     + "{moved} would move to {fallback}, at an estimated {ratio:.1f} times the time saved. "
     "{flag} {op} raises it all the same.",
@@ -56,6 +63,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "target_note": "{text}",
     "target_unknown_op": "{file}: {op!r} is no known op.{near}",
     "target_empty_opsets": "{file}: {op}'s opsets [{first}, {last}] hold no opset. Did you mean [{last}, {first}]?",
+    # A target table names a type parameter that the op lacks.
     "target_unknown_parameter": lambda file, op, name, near, known, **_: (
         f"{file}: {op} has no type parameter {name!r}.{near or f' It has {known}.'}"
     ),

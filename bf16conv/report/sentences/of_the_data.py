@@ -19,6 +19,8 @@ def _data_read(sources: Sequence[Mapping[str, Any]], **_: object) -> str:
 
 
 SENTENCES: dict[str, str | Callable[..., str]] = {
+    # The samples, files and columns of raw data that were used.
     "data_read": _data_read,
+    # Files among the pictures or sound that were not read.
     "data_skipped": listing("Skipped in the data, as no picture or sound that can be read"),
 }

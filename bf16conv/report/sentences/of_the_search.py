@@ -120,14 +120,19 @@ _JOBS = {
 }
 _SEARCH = "Let the search find the nodes to keep in float32"
 SENTENCES: dict[str, str | Callable[..., str]] = {
+    # The verdict before mending, shown with the progress.
     "first_verdict": lambda verdict, error, count, **_: (
         f"First verdict: {verdict}, with an error of {percent(error)} on {counted(count, 'batch')}. "
         "Trying alternatives; Ctrl-C keeps what is verified."
     ),
+    # Work that the budget, the time limit or Ctrl-C ended, and the flags that do it.
     "left_out": _left_out,
     "mending_in_vain": "Tried in vain: up to {share:.0%} of the work in float32 does not remove most of the error.",
+    # The other type was tried, and is no better.
     "other_type_in_vain": _other_in_vain,
+    # What mending kept in float32, with its cost and gain.
     "mended": _mended,
+    # A part of an output is lost, which may not matter.
     "possible_loss": lambda output, kind, where, error, **_: (
         f"{output!r}: {where} is {percent(error)} off. That matters {_MATTERS[kind]}; if it does, keep the nodes "
         "that carry the offset in float32"
@@ -135,29 +140,41 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "met_by_rules": "The plain conversion meets the tolerance, so nothing was searched.",
     "met_by_counts": "The tolerance is met with the nodes that decide a length or a count in float32 ({count}).",
     "met_by_levels": "The tolerance is met by rounding the Conv weights so that their errors cancel on this data.",
+    # The search met the tolerance.
     "met_by_search": lambda trials, stopped, **_: (
         f"The search met the tolerance in {counted(trials, 'trial')}{f', then {stopped}' * bool(stopped)}."
     ),
+    # The search ended before it met the tolerance.
     "search_stopped": _missed("The search {stopped} with no plan that passes"),
+    # Forced nodes keep the search from the tolerance.
     "search_forced": _missed("No plan meets the tolerance while {flag} holds nodes in {dtype}"),
+    # Only float32 meets the tolerance.
     "search_failed": _missed("Only an all-float32 model meets the tolerance"),
     "tuned_on_synthetic_inputs": "it was tuned on synthetic inputs, which says little about real ones",
+    # The plan may not hold on other data.
     "tuned_on_few_batches": lambda count, least, **_: (
         f"it was tuned on only {counted(count, 'batch')}, and may not hold on others; give at least {least}"
     ),
     "thin_margin": "it meets the tolerance so narrowly that other data may miss it; give more data or time",
+    # The tuned model's measured speed-up.
     "faster_than_float32": lambda **figures: f"Timed: {_speed(**figures)}.",
+    # The tuned model was measured to be slower.
     "slower_than_float32": lambda **figures: f"it is slower than the original: {_speed(**figures)}",
     "times_mean_nothing": (
         "Here {engine} has no hardware for {dtype}, so times would mean nothing. Speed was judged by counting "
         "multiply-adds, and the result was not timed."
     ),
     "not_timed": "The result could not be timed: {why}",
+    # The type that --dtype auto kept, and how each did.
     "type_chosen": _chosen,
+    # The model would pass in the other type.
     "other_type_passes": _other_passes,
     "only_one_type": "Only {dtype} was tried, since {target} computes in no other 16-bit type.",
+    # The error that 16-bit inputs and outputs cause by themselves.
     "interface_error": _interface_error,
+    # Keeping the nodes to blame in float32 was tried, and passes.
     "fix_passes": _fix_passes,
+    # The model would pass with the runtime's float32 default turned off.
     "setting_passes": _setting_passes,
     # The next step
     "try_another_runtime": "Try another runtime or version: no conversion mends what it gets wrong in float32.",
@@ -165,11 +182,14 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "tune_alone": "Convert {model} alone, with --tune: the folder's --metric does not apply to it.",
     "widen_in_rule_file": "Leave the inputs and outputs in float32: remove the rule file's option that narrows them.",
     "give_data": "Check it on real inputs. Made-up ones cannot show what to keep in float32.",
+    # Next step: open the file with that setting.
     "use_setting": _setting_passes,
     "tune_with_setting": f"{_SEARCH}. The runtime narrows those too, unless you open the file with {{setting}}.",
+    # Next step: convert to the other type.
     "use_other_type": lambda **figures: f"Use the other type. {_other_passes(**figures)}",
     "try_both_types": "The models that miss would pass in {dtype}. Try both types on the folder.",
     "measure_ranges": "Convert it with these inputs, which measures the values and keeps them within float16's range.",
+    # Next step: keep the nodes to blame in float32.
     "keep_culprits": _fix_passes,
     "tune": f"{_SEARCH}.",
     "tune_unforced": f"{_SEARCH}, with no node forced.",
