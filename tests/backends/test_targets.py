@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import bf16conv
-from bf16conv.backends.openvino import cpu_has_bf16
+from bf16conv.backends.openvino import _takes_bf16
 
 ROOT = Path(__file__).parents[2]
 FEED = {"x": randn(1, 32, 16, 16)}
@@ -127,7 +127,7 @@ def test_openvino_confirms_the_emulated_error(narrow_all_io):
     emulated, real = (bf16conv.diff(model, result, data=FEED, engine=engine) for engine in ("numpy", "openvino"))
     # OpenVINO may skip the rounding of a result that is widened at once, so its error can be the smaller.
     assert 0.5 < real.outputs[0].rel_l2 / emulated.outputs[0].rel_l2 < 2
-    assert real.verdict == ("pass" if cpu_has_bf16() else "warn")
+    assert real.verdict == ("pass" if _takes_bf16() else "warn")
 
 
 def test_openvino_takes_and_gives_bfloat16_bit_for_bit():
