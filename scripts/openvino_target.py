@@ -9,6 +9,7 @@ in a 16-bit type if its test cases that compile in float32 still do once they ar
 import re
 import resource
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import onnx
@@ -61,9 +62,8 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
     if re.search(rf"No conversion rule found for operations: .*\b{kind.rpartition(':')[2]}\b", refusals[0]):
         return [], False
     working = [model for model, refused in zip(models, refusals, strict=True) if not refused]
-    if not working and models[0].graph.name == "probe":  # it is valid, so OpenVINO's rule does not cover the op
-        print(f"{kind}: its probe fails in float32: {' '.join(refusals[0].split())[-300:]}", file=sys.stderr)
-        return [], False
+    if not working and models[0].graph.name == "probe":
+        raise SystemExit(f"the probe of {kind} fails in float32: {refusals[0]}")
     # MaxPool fails with its second output, but a hazard keeps that form in float32.
     working = [model for model in working if len(model.graph.output) == 1] or working
 
@@ -77,10 +77,11 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
 
 
 def main(folder: Path) -> None:
+    # Checking the probes starts ONNX Runtime's threads, and a process that has any must not fork.
+    with ProcessPoolExecutor(1) as pool:
+        probes = pool.submit(one_node_models).result()
     # OpenVINO has a rule for an op whose probe crashes it, but no more is known.
-    found = {
-        kind: in_isolation(support, kind, models) or (["float"], False) for kind, models in one_node_models().items()
-    }
+    found = {kind: in_isolation(support, kind, models) or (["float"], False) for kind, models in probes.items()}
     kernels: Kernels = {kind: [{"types": {"*": types}}] for kind, (types, _) in found.items() if types}
     one_type = [kind for kind, (_, needs_one) in found.items() if needs_one]
     source = f"one-node models compiled for the CPU by OpenVINO {import_openvino().__version__.partition('-')[0]}"

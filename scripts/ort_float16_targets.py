@@ -8,6 +8,7 @@ A kernel may lack a type for some values of an attribute, and say so only when i
 """
 
 import copy
+import re
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,7 @@ import bf16conv
 
 CASES_PER_OP = 3
 OLDEST = 7
+NO_KERNEL = re.compile("NOT_IMPLEMENTED|Provider type for .* is not set")
 
 
 def cases_by_version(kind: str, models: list[onnx.ModelProto], newest: int) -> dict[int, list[onnx.ModelProto]]:
@@ -53,7 +55,7 @@ def probed(runtime: Remote, newest: int) -> tuple[Kernels, list[dict[str, Any]]]
     """The kernels that are not the CPU's, and the ops that load in float32 but not in float16."""
     written, models = [*map(checked, (*FOREIGN, "y = Cast <to = 1> (ids)"))], backend_models(weights_too=True)
     for model in written:
-        if (why := runtime("refusal", model.SerializeToString())) != "" and "NOT_IMPLEMENTED" not in str(why):
+        if (why := runtime("refusal", model.SerializeToString())) != "" and not NO_KERNEL.search(str(why)):
             raise SystemExit(f"the probe of {model.graph.node[0].op_type} fails in float32: {why or 'it crashes'}")
     kernels: Kernels = {}
     refusals: list[dict[str, Any]] = []

@@ -4,6 +4,7 @@ import copy
 import json
 import multiprocessing
 import re
+import signal
 import sys
 import warnings
 from collections import defaultdict
@@ -23,6 +24,7 @@ import bf16conv
 
 DTYPES = ("bfloat16", "float16")
 Found = TypeVar("Found")
+_PATIENCE = 120  # seconds
 _SETTINGS = {TensorProto.INT64}
 
 
@@ -173,8 +175,8 @@ def forced(
 
 
 def in_isolation(probe: Callable[..., Found], kind: str, *arguments: Any) -> Found | None:
-    """Some probes crash the runtime, or make it exhaust the memory. Those give None."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    """Some probes crash the runtime, hang, or exhaust the memory. Those give None."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), signal.alarm, (_PATIENCE,)) as pool:
         try:
             return pool.submit(probe, kind, *arguments).result()
         except (BrokenProcessPool, MemoryError):

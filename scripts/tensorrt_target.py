@@ -35,6 +35,8 @@ UNTRIED = (
     "NonZero",
     "RoiAlign",
 )
+# The first has only 16-bit kernels, and the others need a plugin that TensorRT-RTX lacks.
+NO_FLOAT32 = ("Attention", "CausalConvWithState", "LinearAttention")
 TRIED_PER_OP, KEPT_PER_OP = 12, 4
 _BODY = "b (int64 i, bool c, float[1, 4, 8] s) => (bool d, float[1, 4, 8] t) { d = Identity (c)  t = Neg (s) }"
 _BRANCH = "b{0} () => (float[1, 4, 8] r{0}) {{ r{0} = {1} (x) }}"
@@ -73,8 +75,8 @@ PLUGINS = [
 ]  # as NVIDIA's and OpenMMLab's exporters name them
 _PAIR = "q = QuantizeLinear (x, step, zero)  d = DequantizeLinear (q, step, zero)"
 QUANTIZED = {
-    "weights": "w = DequantizeLinear <axis = 0, block_size = 32> (nibbles, blocks)  y = MatMul (x, w)",
-    "activations": f"{_PAIR}  w = DequantizeLinear (bytes, step, zero)  y = MatMul (d, w)",
+    "weights": "v = DequantizeLinear <axis = 0, block_size = 32> (nibbles, blocks)  y = MatMul (x, v)",
+    "activations": f"{_PAIR}  v = DequantizeLinear (bytes, step, zero)  y = MatMul (d, v)",
 }
 _REDUCE_OPS = sorted({schema.name for schema in onnx.defs.get_all_schemas() if schema.name.startswith("Reduce")})
 # Uses of listed ops that fail in any type, each with a model that shows it. Those that build are left out.
@@ -148,8 +150,9 @@ def support(kind: str, models: list[onnx.ModelProto]) -> tuple[list[str], bool]:
         if len(working) < KEPT_PER_OP and not (why := refusal(model)):
             working.append(model)
     wide = ["float"] if working else []
-    if not working:  # Attention has 16-bit kernels only
-        print(f"{kind}: no probe builds in float32: {why[:200]}", file=sys.stderr)
+    if not working:
+        if kind not in {*UNTRIED, *NO_FLOAT32}:
+            raise SystemExit(f"no probe of {kind} builds in float32: {why}")
         working = models[:1]
 
     def builds(dtype: str, one_type: list[str]) -> bool:
