@@ -22,6 +22,11 @@ SUMS: dict[str, tuple[str, Shapes, Shapes]] = {
     "Einsum": ('Einsum <equation = "ik,kj->ij"> (x, w)', (32, TERMS), (TERMS, 64)),
     "Conv": ("Conv (x, w)", (1, TERMS // 4, 8, 8), (32, TERMS // 4, 2, 2)),
     "ConvTranspose": ("ConvTranspose <strides = [2, 2]> (x, w)", (1, TERMS, 4, 4), (TERMS, 32, 2, 2)),
+    "com.microsoft::FusedConv": (
+        'com.microsoft.FusedConv <activation = "LeakyRelu", activation_params = [1.0]> (x, w)',
+        (1, TERMS // 4, 8, 8),
+        (32, TERMS // 4, 2, 2),
+    ),
     "com.microsoft::FusedMatMul": ("com.microsoft.FusedMatMul (x, w)", (32, TERMS), (TERMS, 64)),
     "com.microsoft::MatMulNBits": (
         "com.microsoft.MatMulNBits <K = 768, N = 64, bits = 4, block_size = 32> (x, packed, w)",

@@ -59,7 +59,7 @@ def probed(runtime: Remote, newest: int) -> tuple[Kernels, list[dict[str, Any]]]
             raise SystemExit(f"the probe of {model.graph.node[0].op_type} fails in float32: {why or 'it crashes'}")
     kernels: Kernels = {}
     refusals: list[dict[str, Any]] = []
-    for kind, listed in by_kind([*written, *models]).items():
+    for kind, listed in (by_kind(models) | by_kind(written)).items():
         op, types, refused, last = kind.rpartition("::")[2], list[str](), False, newest
         for since, cases in cases_by_version(kind, listed[:CASES_PER_OP], newest).items():
             wide = [

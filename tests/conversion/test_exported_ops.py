@@ -76,6 +76,8 @@ def test_a_scatter_runs_with_every_reduction(op, at, reduction):
     model = between_matmuls(f'[it] b = {op} <reduction = "{reduction}"> (a, at, a)', 18, at=np.int64(at))
     result, feed = convert(model, dtype="float16"), {"x": randn(4, 32)}
     assert rel_l2(plain_run(model, feed)["y"], plain_run(result.model, feed, optimised=True)["y"]) < 0.01
+    runs_narrow = reduction == "none" or (op == "ScatterElements" and reduction in {"max", "min"})
+    assert precisions(result)["it"] == ("float16" if runs_narrow else "float32")
     on_cuda = precisions(convert(model, target="ort-cuda"))["it"]
     assert on_cuda == ("bfloat16" if reduction == "none" else "float32")
 

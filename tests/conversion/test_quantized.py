@@ -86,3 +86,20 @@ def test_quantized_activations_are_narrowed_only_where_the_target_still_fuses_th
 )
 def test_a_scale_that_must_not_be_rounded_keeps_its_group(model, node):
     assert convert(model, dtype="float16", target="tensorrt").plan.nodes[node].reason_code == "quantized"
+
+
+def packed_product(x, zeros):
+    bits, rows = 4, x.shape[1] // 32
+    call = f"com.microsoft.MatMulNBits <K = {x.shape[1]}, N = 64, bits = {bits}, block_size = 32>"
+    text = f"(float{list(x.shape)} x) => (float[?, 64] y) {{ y = {call} (x, packed, scales{', zeros' * zeros}) }}"
+    packed = RNG.integers(0, 256, (64, rows, 16), np.uint8) if x.min() < 0 else np.full((64, rows, 16), 0x99, np.uint8)
+    stored = {"zeros": np.full((64, rows // 2), 0x77, np.uint8)} if zeros else {}
+    return parse(text, packed=packed, scales=np.ones(64 * rows, np.float32), **stored)
+
+
+@pytest.mark.parametrize("zeros", [False, True])
+@pytest.mark.parametrize("x", [randn(32, 2048), np.full((32, 4096), 1.375, np.float32)], ids=["noise", "like terms"])
+def test_matmulnbits_adds_in_float16_on_webgpu(x, zeros, webgpu):
+    result = convert(model := packed_product(x, zeros), target="ort-webgpu")
+    emulated, real = (bf16conv.diff(model, result, data={"x": x}, engine=e).outputs[0].rel_l2 for e in (None, webgpu))
+    assert real > 0.001 and 0.5 < emulated / real < 2
