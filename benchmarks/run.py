@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import accuracy
+import autocast
 import click
 import cost
 import gpu
@@ -20,7 +21,7 @@ PAGE = HERE.parent / "docs" / "benchmarks.md"
 _MAKERS: list[Callable[[Workbench], Rows]] = [
     *(accuracy.bfloat16, accuracy.float16, accuracy.tuning, accuracy.openvino, accuracy.loading),
     *(real_runtimes.real_runtimes, real_runtimes.target_emulation, spelling.spelling),
-    *(gpu.gpu, gpu.contradictions),
+    *(autocast.autocast, gpu.gpu, gpu.contradictions),
     *(
         speed.converting,
         cost.checking,
