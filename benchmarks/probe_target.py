@@ -2,7 +2,7 @@
 
 python benchmarks/probe_target.py ENGINE [OP ...]
 
-The last line counts the entries that were tried. An op that ONNX has no valid test case for is not.
+The last line counts the entries that were tried. An op with no valid probe is not.
 """
 
 import json
@@ -20,7 +20,7 @@ import numpy as np
 import onnx
 from ort_arithmetic import SUMS
 from ort_float16_targets import cases_by_version
-from probes import FOREIGN, backend_models, by_kind, forced, from_text, probe
+from probes import FOREIGN, REDUCTIONS, backend_models, by_kind, checked, forced, from_text, ones
 
 import bf16conv
 from bf16conv.backends.registry import real_runtime
@@ -94,14 +94,6 @@ def find_lack(target: Target, case: onnx.ModelProto, dtype: str) -> str | None:
     return f"no {stop.what}" if stop else None
 
 
-def make_ones(model: onnx.ModelProto) -> dict[str, Any]:
-    tensors = {info.name: info.type.tensor_type for info in model.graph.input}
-    return {
-        name: np.ones([d.dim_value or 1 for d in t.shape.dim], onnx.helper.tensor_dtype_to_np_dtype(t.elem_type))
-        for name, t in tensors.items()
-    }
-
-
 def is_plain(model: onnx.ModelProto) -> bool:
     """Whether it reads float32 or whole numbers. The tables say nothing of other inputs."""
     types = [info.type.tensor_type.elem_type for info in model.graph.input]
@@ -110,29 +102,29 @@ def is_plain(model: onnx.ModelProto) -> bool:
 
 
 def try_kernels(device: Device, target: Target, ops: list[str]) -> Iterator[Finding]:
-    models = [*(probe(node, 17) for node in FOREIGN), *backend_models(weights_too=True)]
+    models = [*map(checked, (*FOREIGN, *REDUCTIONS)), *backend_models(weights_too=True)]
     for kind, cases in by_kind(filter(is_plain, models)).items():
         if ops and kind not in ops:
             continue
         for since, stamped in cases_by_version(kind, cases, target.max_opset).items():
-            # Cases of which the table says the same share an entry, so that a refused use is tried too.
-            alike = defaultdict(list)
-            for case in filter(None, (in_type(each, "float32") for each in stamped)):
-                with suppress(bf16conv.Error):
-                    alike[find_lack(target, case, "float32")].append(case)
+            valid = [case for case in stamped if in_type(case, "float32")]
+            # Where the table refuses some uses of an op, every case is looked at, so that each such use is tried.
+            valid = valid if any(kind in each.op for each in target.refuses) else valid[:CASES_PER_ENTRY]
             for dtype in ("float32", *target.types):
-                for some in alike.values():
-                    if typed := list(filter(None, (in_type(case, dtype) for case in some[:CASES_PER_ENTRY]))):
-                        yield from judge_kernel(device, target, typed, dtype, f"{kind}-{since} in {dtype}")
+                by_claim = defaultdict(list)
+                for case in filter(None, (in_type(each, dtype) for each in valid)):
+                    with suppress(bf16conv.Error):
+                        lack = find_lack(target, case, dtype)
+                        by_claim[lack].append(case)
+                for lack, some in by_claim.items():
+                    yield from judge_kernel(device, some[:CASES_PER_ENTRY], f"{kind}-{since} in {dtype}", lack)
 
 
-def judge_kernel(
-    device: Device, target: Target, cases: list[onnx.ModelProto], dtype: str, entry: str
-) -> Iterator[Finding]:
+def judge_kernel(device: Device, cases: list[onnx.ModelProto], entry: str, lack: str | None) -> Iterator[Finding]:
     """An op that the runtime replaces by others, and runs partly on the CPU, decides nothing."""
-    lack, op, seen = find_lack(target, cases[0], dtype), cases[0].graph.node[0].op_type, "it is refused"
+    op, seen = cases[0].graph.node[0].op_type, "it is refused"
     for case in cases:
-        if not (ran := device.run(case, make_ones(case))):
+        if not (ran := device.run(case, ones(case))):
             continue
         if not ran[1]:
             yield Finding(entry, lack or "a kernel", "it runs on the device" if lack else None)
