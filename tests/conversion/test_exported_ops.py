@@ -3,7 +3,19 @@
 import numpy as np
 import onnx
 import pytest
-from helpers import ANY, between_matmuls, convert, parse, plain_run, precisions, randn, rel_l2, stored_types, weight
+from helpers import (
+    ANY,
+    between_matmuls,
+    convert,
+    parse,
+    plain_run,
+    precisions,
+    randn,
+    rel_l2,
+    rounded,
+    stored_types,
+    weight,
+)
 
 import bf16conv
 
@@ -18,14 +30,14 @@ def search(op="BeamSearch", attention=""):
         [attend] a, present_0 = com.microsoft.Attention <num_heads = 2, unidirectional = 1{attention}>
             (x, qkv, bias, attention_mask, past_0)
         r = Add (x, a)  [head] logits = MatMul (r, head) }}""",
-        words=randn(64, 32),
-        qkv=weight(32, 96),
-        bias=randn(96, scale=0.1),
+        words=rounded(randn(64, 32)),
+        qkv=rounded(weight(32, 96)),
+        bias=rounded(randn(96, scale=0.1)),
     )
     beams, scores = (", one, two, one, penalty, penalty", ", scores") if op == "BeamSearch" else ("", "")
     text = f"""(int32[1, 4] input_ids, int32[1] max_length) => (int32[] logits{", float[] scores" * bool(scores)}) {{
         logits{scores} = com.microsoft.{op} <eos_token_id = 1, pad_token_id = 0> (input_ids, max_length{beams}) }}"""
-    model = parse(text, head=weight(32, 64), one=np.int32([1]), two=np.int32([2]), penalty=np.float32([1]))
+    model = parse(text, head=rounded(weight(32, 64)), one=np.int32([1]), two=np.int32([2]), penalty=np.float32([1]))
     attributes = {"decoder": step.graph} | ({"top_p": 0.9} if op == "Sampling" else {})
     model.graph.node[0].attribute.extend(onnx.helper.make_attribute(*entry) for entry in attributes.items())
     return model, {"input_ids": np.int32([[5, 9, 33, 2]]), "max_length": np.int32([8])}
@@ -49,13 +61,8 @@ def test_the_body_of_a_search_is_converted_and_still_runs(op):
 
 def test_the_check_rounds_every_result_in_the_body_of_a_search():
     model, feed = search()
-    exact = plain_run(model, feed)["scores"]
-    weights, everything = (
-        bf16conv.run(convert(model, checker=False, target=ANY, preset=preset), feed)["scores"]
-        for preset in ("weights", "balanced")
-    )
-    assert 0 < rel_l2(exact, everything) < 0.02
-    assert rel_l2(weights, everything) > 1e-5
+    actual = bf16conv.run(convert(model, checker=False, target=ANY), feed)["scores"]
+    assert 1e-5 < rel_l2(plain_run(model, feed)["scores"], actual) < 0.02  # its weights lose nothing
 
 
 def test_a_cache_that_a_search_updates_in_place_gets_no_cast():
