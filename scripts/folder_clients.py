@@ -221,12 +221,10 @@ def genai(clients: Clients) -> Iterator[Result]:
 
     folder = clients.original("smollm2_int4", SMOLLM2, precision="int4")
     (prompts := clients.scratch / "prompts.txt").write_text("\n".join(TEXTS))
-    report = bf16conv.convert_folder(folder, data=prompts, dtype="float16")
-    is_same = clients.answer(GENAI, folder=report.output)[0] == clients.answer(GENAI, folder=folder)[0]
-    yield (
-        f"int4: {report.verdict}, {'the same' if is_same else 'other'} tokens",
-        report.passed and is_same,
-    )
+    report = bf16conv.convert_folder(folder, data=prompts)
+    # Its products round their inputs to int8, which turns any change into other tokens before long.
+    before, after = (clients.answer(GENAI, folder=each)[0][:8] for each in (folder, report.output))
+    yield f"int4, from prompts: {report.verdict}, {before} and {after}", report.passed and before == after
 
 
 CHECKS: dict[str, Callable[[Clients], Iterator[Result]]] = {

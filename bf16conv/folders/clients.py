@@ -23,6 +23,15 @@ Table = dict[str, Any]
 _TRITON_TYPES = {"float16": "TYPE_FP16", "bfloat16": "TYPE_BF16"}
 
 
+def configured_target(folder: Path) -> str | None:
+    """Names the runtime that onnxruntime-genai is told to open the folder's model with. With no provider, the CPU."""
+    session = _within(_table(folder / "genai_config.json") or {}, "model", "decoder", "session_options")
+    if not isinstance(providers := session.get("provider_options"), list):
+        return None
+    names = [name.lower() for each in providers if isinstance(each, dict) for name in each] or ["cpu"]
+    return f"ort-{names[0]}" if names[0] in {"cpu", "cuda", "webgpu"} else None
+
+
 def client_notes(original: Model, draft: Draft) -> Iterator[Diagnostic]:
     """The files are read beside the original, and named as they lie beside the result."""
     assert original.path

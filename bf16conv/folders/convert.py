@@ -11,7 +11,7 @@ from typing import Any
 from bf16conv.config.options import default_output, resolve_options
 from bf16conv.config.request import Request
 from bf16conv.folders import earlier
-from bf16conv.folders.clients import client_notes, float16_cache
+from bf16conv.folders.clients import client_notes, configured_target, float16_cache
 from bf16conv.folders.each_model import Members, gather, listing, load_all
 from bf16conv.folders.layout import (
     Contents,
@@ -28,9 +28,12 @@ from bf16conv.ir.io.save import Draft
 from bf16conv.pipeline.convert import convert_file
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import FolderData, ReportData
+from bf16conv.support.diagnostics import note
 from bf16conv.support.errors import Error
 from bf16conv.support.files import replacing
 from bf16conv.verify.check import Check
+
+_FOR_A_RUNTIME = ("target", "dtype", "engine", "preset", "narrow_io", "narrow_all_io")
 
 
 def convert_path(path: Path, check: Check) -> ReportData | FolderData:
@@ -47,6 +50,9 @@ def convert_folder(source: Path, check: Check) -> FolderData:
             publication.add_report(found := _add_beside(source, contents(source), check, publication))
         return found
     options, held = resolve_options(request), contents(source)
+    says_how = any(request.has(name) or name in options.user.options for name in _FOR_A_RUNTIME)
+    if target := None if says_how else configured_target(source):
+        options = resolve_options(replace(request, target=target))
     every = load_all(source, held.models, options)
     spared = variants(every)
     models = {name: model for name, model in every.items() if name not in spared}
@@ -82,6 +88,7 @@ def convert_folder(source: Path, check: Check) -> FolderData:
         drafts = {name: Draft(folder / name, destination / name, data_names[name], inputs) for name in models}
         reports = members.deliver(drafts, outside)
         said = [*listing("variants_copied", spared), *listing("files_left_out", left_out)]
+        said += [note("target_as_configured", target=target)] if target else []
         said += (each for name in models for each in client_notes(models[name], drafts[name]))
         outside.add_report(found := gather(source, destination, reports, said, request))
         with Publication(Request.of(**{form: folder / name for form, name in inside.items()})) as publication:

@@ -240,3 +240,24 @@ def test_the_cache_has_the_type_that_transformers_js_is_told(entry, name, flags,
     narrow = [each.name for each in (*graph.input, *graph.output) if each.type.tensor_type.elem_type not in {1, 7}]
     assert narrow == ["past_key_values.0.key", "present.0.key"] * is_narrow
     assert list(said(tmp_path / "r.json")) == ["cache_as_configured"] * is_narrow
+
+
+@pytest.mark.parametrize(
+    ("providers", "flags", "target", "dtype"),
+    [
+        ([], (), "ort-cpu", "bfloat16"),
+        ([{"WebGPU": {}}], (), "ort-webgpu", "float16"),
+        ([{"dml": {}}], (), None, "bfloat16"),
+        ([], HALF, None, "float16"),
+    ],
+)
+def test_genais_provider_is_the_target_unless_the_user_chooses(providers, flags, target, dtype, tmp_path):
+    config = json.dumps({"model": {"decoder": {"session_options": {"provider_options": providers}}}})
+    source = folder_of(tmp_path / "a", {"model.onnx": mlp(), "genai_config.json": config})
+    cli("convert", source, "-o", out := tmp_path / "out", *flags, "--no-verify", "--json", tmp_path / "r.json")
+    made = {entry.key: entry.value for entry in onnx.load(out / "model.onnx").metadata_props}
+    assert (said(tmp_path / "r.json").get("target_as_configured", {}).get("target"), made["bf16conv.dtype"]) == (
+        target,
+        dtype,
+    )
+    assert not target or made["bf16conv.target"] == target

@@ -53,6 +53,7 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "external_data_entry": _external_data_entry,
     # The flags for a 16-bit cache, which onnxruntime-genai can share.
     "cache_is_cast": _cache_is_cast,
+    "target_as_configured": "Converted for {target}, as genai_config.json says. For another, give --target or --dtype.",
     "cache_as_configured": "{model} has its cache in float16, as {file} tells transformers.js.",
     "cache_not_as_configured": (
         "{model} could not have its cache in float16, which {file} tells transformers.js. Before 4.2 that then fails."
