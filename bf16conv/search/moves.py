@@ -84,13 +84,14 @@ def _find_moves(converted: Candidate, roundings: dict[Node, Rounding], survey: S
     plan, painted = converted.plan, converted.plan.narrow
     heavy: dict[Node, Move] = {}
     light = []
+    fused = {v.node: group[0].node for group in converted.analysis.fused for v in group if v.node in painted}
     for node, local in survey.errors.items():
         rounding = roundings[node]
         stored = (found.origin.constant for found in rounding.arrivals.values())
         weights = sum(weight.size for weight in stored if weight and weight.is_large)
         if node in plan.forced:
             continue
-        if node not in plan.only_moving and ((node in painted and node.kind in HEAVY) or weights):
+        if node in fused or (node not in plan.only_moving and ((node in painted and node.kind in HEAVY) or weights)):
             # It would still round its inputs if its producers went to float32, so those count as its own.
             sites = rounding.own | rounding.inherited if node in painted else rounding.weights
             suspect = Suspect({node: rounding.override(sites)}, math.hypot(local.own, local.passed_on, local.amplified))
@@ -98,7 +99,10 @@ def _find_moves(converted: Candidate, roundings: dict[Node, Rounding], survey: S
             heavy[node] = Move([node], suspect, work, weights, survey.elements[node] if node in painted else 0)
         elif node in painted:
             light.append(node)
-    moves, readers = list(heavy.values()), converted.analysis.flow.readers
+    together: defaultdict[Node, list[Move]] = defaultdict(list)
+    for node, move in heavy.items():  # the nodes around a quantized tensor change their type as one
+        together[fused.get(node, node)].append(move)
+    moves, readers = [*map(_joined, together.values())], converted.analysis.flow.readers
     for region in _regions(light):
         overrides, prior = {}, 0.0
         for node in region:
@@ -112,6 +116,13 @@ def _find_moves(converted: Candidate, roundings: dict[Node, Rounding], survey: S
             moves.append(Move(kept, Suspect(overrides, prior), 0, 0, crossing))
     order = {node: index for index, node in enumerate(survey.errors)}
     return sorted(moves, key=lambda move: order[move.nodes[0]])
+
+
+def _joined(moves: list[Move]) -> Move:
+    overrides = {node: override for move in moves for node, override in move.suspect.overrides.items()}
+    suspect = Suspect(overrides, math.hypot(*(move.suspect.prior for move in moves)))
+    work, weights = sum(move.work for move in moves), sum(move.weights for move in moves)
+    return Move([*overrides], suspect, work, weights, max(move.cast_elements for move in moves))
 
 
 def _regions(nodes: list[Node]) -> list[list[Node]]:
