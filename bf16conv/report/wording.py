@@ -191,6 +191,8 @@ def by_reason(nodes: Iterable[Kept]) -> list[tuple[str, int]]:
 
 def share(conversion: ConversionSummary) -> str | None:
     """Of the work or, where only storage is in 16 bits, of the weights."""
+    if conversion.share is None and conversion.uncounted:
+        return f"most of the work in {', '.join(conversion.uncounted)}, which is not converted or counted"
     if not conversion.share and conversion.weight_share:
         return f"{percent(conversion.weight_share)} of the weights in {conversion.dtype}"
     if conversion.share is None:

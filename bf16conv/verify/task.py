@@ -138,7 +138,7 @@ class Accuracy:
             shapes = ", ".join(f"{name!r} {list(np.shape(expected[name]))}" for name in self._names[:4])
             raise Error(
                 f"{batch.label}: the labels {self._key!r}, {given.dtype} {list(given.shape)}, are no classes of any "
-                f"output: {shapes}"
+                f"output: {shapes}. The highest label is {max(given.ravel().tolist(), default=None)!r}"
             )
         labels, predict = reading
         counted = labels >= 0 if labels.dtype.kind == "i" else np.ones(labels.shape, bool)

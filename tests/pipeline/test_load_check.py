@@ -242,7 +242,7 @@ def test_the_share_counts_contrib_ops(call, tmp_path):
 
 
 def test_a_share_says_which_ops_it_leaves_out(tmp_path):
-    model = between_matmuls("b = custom.Mixer (a, big)", big=weight(64, 64))
+    model = between_matmuls("b = custom.Mixer (a, big)", big=weight(32, 32))
     model.graph.value_info.append(onnx.helper.make_tensor_value_info("b", 1, [4, 32]))
     text, _, report = summary(model, tmp_path, "--no-verify")
     assert "100% of the multiply-adds in bfloat16 (not counting Mixer)" in text
