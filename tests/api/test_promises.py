@@ -3,13 +3,14 @@
 import hashlib
 import inspect
 import json
+import shutil
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import between_matmuls, convert, ops, precisions
+from helpers import assert_refused, between_matmuls, cli, convert, ops, precisions
 from stored.f0c85da import program
 
 import bf16conv
@@ -213,3 +214,32 @@ def test_a_users_mul_is_not_pinned_by_the_name_that_marked_a_scaling(converted_b
     if converted_before:
         model = bf16conv.convert(model, dtype="float16", no_fold=True).model
     assert precisions(bf16conv.convert(model, dtype="float16", no_fold=True))["m/unscale"] == "float16"
+
+
+def test_saved_inputs_of_0_2_0_open_with_their_labels_and_may_be_saved_over(tmp_path):
+    stored = shutil.copytree(STORED.with_name("50fc4f9"), tmp_path / "stored")
+    report = bf16conv.convert(model := stored / "export/model.onnx", data=stored / "inputs", labels="label").report
+    assert report.to_dict()["task"]["samples"] == 3
+    assert cli("convert", model, "--save-inputs", stored / "inputs").exit_code == 0
+
+
+def test_a_folders_record_of_0_2_0_still_tells_its_copies_from_the_users_files(tmp_path):
+    stored = shutil.copytree(STORED.with_name("50fc4f9"), tmp_path / "stored")
+    command = ("convert", stored / "export", "-o", stored / "folder")
+    assert_refused(cli(*command), "model.onnx", "0.2.0")
+    (stored / "folder/model.onnx").unlink()
+    assert cli(*command).exit_code == 0
+
+
+def test_a_project_file_of_version_1_opens_with_a_target_table_of_version_2(tmp_path):
+    stored = shutil.copytree(STORED.parent, tmp_path / "stored")
+    report = bf16conv.convert_project(stored / "project_1/bf16conv.toml").models["dist/model.onnx"].to_dict()
+    assert (report["verdict"], report["tolerance"], report["dtype"]) == ("pass", {"y": 0.01}, "float16")
+    assert (report["conversion"]["target"], report["conversion"]["narrow_share"]) == ("npu", 1)
+
+
+def test_a_report_still_has_every_key_of_version_2():
+    today = bf16conv.tune(DIGITS / "model.onnx", data=DIGITS / "data", tolerance=0.002, layers=True).report.to_dict()
+    assert kinds_by_path(json.loads((STORED.with_name("version_2") / "report.json").read_text())) <= kinds_by_path(
+        today
+    )

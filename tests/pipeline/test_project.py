@@ -160,7 +160,7 @@ def test_a_folder_in_a_project_and_tables_as_values(tmp_path):
     assert not bf16conv.convert_project(project).skipped
 
 
-def test_the_example_is_a_stored_file_of_format_1(tmp_path):
+def test_the_example_passes(tmp_path):
     examples = shutil.copytree(Path(__file__).parents[2] / "examples", tmp_path / "examples")
     report = bf16conv.convert_project(examples / "bf16conv.toml")
     assert list(report.verdicts.values()) == ["pass", "pass"]
