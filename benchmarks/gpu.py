@@ -69,6 +69,8 @@ def _measure(bench: Workbench, model: Path, engine: str) -> tuple[str, str, str]
     error, speed_up = worst_error(real), "does not run"
     if real and real["fallback"] and real["fallback"]["share"] != 0:
         error += ", partly on the CPU"
+    if real and any(said["code"] == "runtime_wrong_in_float32" for said in real["diagnostics"]):
+        error += ", and wrong in float32 too"
     if timed:
         speed_up = "{speed_up:.2f} ({speed_up_low:.2f} to {speed_up_high:.2f})".format(**timed["timings"][1])
         for said in timed["diagnostics"]:

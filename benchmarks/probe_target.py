@@ -18,7 +18,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
 
 import numpy as np
 import onnx
-from ort_arithmetic import SUMS
+from ort_arithmetic import _INTEGERS, SUMS
 from ort_float16_targets import cases_by_version
 from probes import FOREIGN, REDUCTIONS, backend_models, by_kind, checked, forced, from_text, ones
 
@@ -95,10 +95,10 @@ def find_lack(target: Target, case: onnx.ModelProto, dtype: str) -> str | None:
 
 
 def is_plain(model: onnx.ModelProto) -> bool:
-    """Whether it reads float32 or whole numbers. The tables say nothing of other inputs."""
-    types = [info.type.tensor_type.elem_type for info in model.graph.input]
+    """Whether it reads and makes float32 or whole numbers. The tables say nothing of other types."""
+    types = [info.type.tensor_type.elem_type for info in (*model.graph.input, *model.graph.output)]
     kinds = (onnx.helper.tensor_dtype_to_np_dtype(each) for each in types)
-    return bool(types) and all(types) and all(each == np.float32 or each.kind in "iub" for each in kinds)
+    return bool(model.graph.input) and all(types) and all(each == np.float32 or each.kind in "iub" for each in kinds)
 
 
 def try_kernels(device: Device, target: Target, ops: list[str]) -> Iterator[Finding]:
@@ -144,7 +144,7 @@ def try_arithmetic(device: Device, target: Target, ops: list[str]) -> Iterator[F
         for dtype in target.types if not ops or kind in ops else ():
             normal, narrow = np.random.default_rng(0).standard_normal, FORMATS[dtype].dtype
             model = from_text(f"(float{list(shape)} x) => (float[] y) {{ y = {node} }}", 17)
-            stored = {"w": np.asarray(normal(weight)).astype(narrow).astype(np.float32), "one": np.array([1])}
+            stored = {"w": np.asarray(normal(weight)).astype(narrow).astype(np.float32)} | _INTEGERS
             model.graph.initializer.extend(onnx.numpy_helper.from_array(w, k) for k, w in stored.items() if k in node)
             feed = {"x": (centre + spread * normal(shape)).astype(narrow)}
             settings: Any = {"force_narrow": "*", "narrow_all_io": True, "no_fold": True, "no_verify": True}
