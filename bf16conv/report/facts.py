@@ -158,7 +158,7 @@ def _task(report: ReportData, style: Style) -> Iterator[str]:
 
 
 def _tuned(report: ReportData, style: Style) -> Iterator[str]:
-    if (tuning := report.tuning) and tuning.met:
+    if (tuning := report.tuning) and tuning.met and not report.said("metric_suspect"):
         nodes = sum(len(moved.nodes) for moved in tuning.moved)
         moved = f"It moved {counted(nodes, 'node')} back to float32." * bool(nodes)
         yield " ".join(filter(None, [sentence(tuning.outcome), moved, wording.tuning_gain(report)]))

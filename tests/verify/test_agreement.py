@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from exports import codes, export, reported, write_json
-from helpers import assert_refused, cli, parse, randn
+from helpers import assert_refused, cli, mlp, parse, randn, rel_l2
 from safetensors.numpy import save_file
 
 import bf16conv
@@ -134,6 +134,14 @@ def test_a_metric_that_faults_float32_itself_is_suspect(own, other, verdict, sai
 
     report = gated({"y": np.float32([1])}, {"y": np.float32([1.001])}, score)
     assert (report["verdict"], codes(report), bool(report["next_step"])) == (verdict, said, said == ["score_fell"])
+
+
+def test_no_search_is_run_or_said_to_succeed_for_a_suspect_metric():
+    def score(outputs, batch, reference):
+        return 0.93 - 10 * rel_l2(reference["y"], outputs["y"])
+
+    report = bf16conv.tune(mlp(), data={"x": randn(8, 32)}, metric=score).report
+    assert (report.verdict, report.to_dict()["tuning"]["trials"], "Tuned:" in str(report)) == ("fail", 0, False)
 
 
 @pytest.mark.parametrize("config", [{}, {"id2label": {"0": "B-PER", "1": "I-PER", "2": "O"}}])
