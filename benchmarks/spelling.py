@@ -9,7 +9,8 @@ from bf16conv.ir.io.save import save
 from bf16conv.numerics.formats import FORMATS
 from bf16conv.passes.widen import widened
 
-_CASES = (("openvino", "openvino"), ("onnx", "ort-cpu"), ("onnx", "openvino"))  # the target, and where it is timed
+_OPENVINO = "openvino,INFERENCE_PRECISION_HINT=f32"  # by default it would narrow the widened result again
+_CASES = (("openvino", _OPENVINO), ("onnx", "ort-cpu"), ("onnx", _OPENVINO))  # the target, and where it is timed
 
 
 def spelling(bench: Workbench) -> Rows:

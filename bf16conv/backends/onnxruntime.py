@@ -219,7 +219,6 @@ class _Loaded(Program):
         return dict(zip((port.name for port in session.get_outputs()), results, strict=True))
 
     def _value(self, array: Any) -> Any:
-        array = np.require(array, requirements="C")
         if array.dtype == ml_dtypes.bfloat16:
             return self._ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _BFLOAT16)
         return self._ort.OrtValue.ortvalue_from_numpy(array)
