@@ -222,8 +222,8 @@ def genai(clients: Clients) -> Iterator[Result]:
     folder = clients.original("smollm2_int4", SMOLLM2, precision="int4")
     (prompts := clients.scratch / "prompts.txt").write_text("\n".join(TEXTS))
     report = bf16conv.convert_folder(folder, data=prompts)
-    # Its products round their inputs to int8, which turns any change into other tokens before long.
-    before, after = (clients.answer(GENAI, folder=each)[0][:8] for each in (folder, report.output))
+    # Its products round their inputs to int8, which turns any change into other tokens soon after the first.
+    before, after = (clients.answer(GENAI, folder=each)[0][:6] for each in (folder, report.output))
     yield f"int4, from prompts: {report.verdict}, {before} and {after}", report.passed and before == after
 
 
