@@ -79,12 +79,9 @@ def measured(runtime: Remote) -> list[dict[str, Any]]:
         if error(f"{kind} (x)", np.zeros((2, 1 << 17))) > 100:
             by_method[TREE, False].append(kind)
     # Near zero, an activation that passes through a 1 loses most of its bits.
-    stepwise = [kind for kind in ("Elu", "Erf", "Tanh") if error(f"{kind} (x)", normal(4096) / 100) > 10]
-    stepwise += [
-        kind
-        for kind in ("Sigmoid", "HardSigmoid")
-        if error(f"{kind} (x)", normal(4096) / 10 - (6 if kind == "Sigmoid" else 2.3)) > 10
-    ]
+    stepwise = [kind for kind in ("Elu", "Erf", "Selu", "Tanh") if error(f"{kind} (x)", normal(4096) / 100) > 10]
+    tails = {"Sigmoid": -6, "HardSigmoid": -2.3, "HardSwish": -2.9}
+    stepwise += [kind for kind, at in tails.items() if error(f"{kind} (x)", normal(4096) / 10 + at) > 10]
     common = {"types": ["float16"], "evidence": "measured"}
     entries = [
         {"op": kinds, **common, "accumulator": "float16", "partial_sums": n}

@@ -25,7 +25,7 @@ PROVIDERS: dict[str, dict[str, Any]] = {
         "name": "ort-cpu",
         "weights_only": True,
         "widens": ["float16"],
-        "note": "ort-cpu computes in float32: this halves the file, and is no faster and no smaller in memory.",
+        "note": "ort-cpu computes in float32: float weights halve on disk, but it is no faster or smaller in memory.",
     },
     "CUDAExecutionProvider": {
         "name": "ort-cuda",
