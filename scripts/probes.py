@@ -81,7 +81,7 @@ FOREIGN = (
     "y = com.microsoft.NhwcConv (image, last)",
     "y = com.microsoft.QMoE <k = 1> (rows, router, packed_experts, by_expert, , packed_experts, by_expert)",
     "y = com.microsoft.QuickGelu (x)",
-    "y = com.microsoft.RotaryEmbedding (x, positions, cos, cos)",
+    "y = com.microsoft.RotaryEmbedding <interleaved = 0> (x, positions, cos, cos)",
     "y = com.microsoft.SkipGroupNorm <groups = 2, activation = 1> (image, g, g, image)",
     "y = com.microsoft.SkipLayerNormalization <epsilon = 1e-5> (x, x, g, g)",
     "y = com.microsoft.SkipSimplifiedLayerNormalization <epsilon = 1e-5> (x, x, g)",

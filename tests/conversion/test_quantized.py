@@ -103,3 +103,14 @@ def test_matmulnbits_adds_in_float16_on_webgpu(x, zeros, webgpu):
     result = convert(model := packed_product(x, zeros), target="ort-webgpu")
     emulated, real = (bf16conv.diff(model, result, data={"x": x}, engine=e).outputs[0].rel_l2 for e in (None, webgpu))
     assert real > 0.001 and 0.5 < emulated / real < 2
+
+
+def test_mending_counts_the_work_that_a_quantizer_takes_along():
+    layer = (
+        "q{0} = QuantizeLinear (x{0}, step, zero)  d{0} = DequantizeLinear (q{0}, step, zero)  x{1} = MatMul (d{0}, w)"
+    )
+    text = f"(float[64, 64] x0) => (float[64, 64] x4) {{ {' '.join(layer.format(i, i + 1) for i in range(4))} }}"
+    model = parse(text, 19, step=np.float32(0.1), zero=np.int8(0), w=weight(64, 64))
+    found = bf16conv.convert(model, target="tensorrt", dtype="bfloat16", data={"x0": randn(64, 64)}).report.to_dict()
+    assert "mending_in_vain" in [each["code"] for each in found["diagnostics"]]
+    assert found["conversion"]["narrow_share"] == 1
