@@ -11,6 +11,7 @@ import copy
 import re
 import sys
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from target_table import FOLDER, Kernels, write_table
 
 import bf16conv
 
-CASES_PER_OP = 3
+CASES_PER_OP, CASES_TRIED = 3, 30
 OLDEST = 7
 NO_KERNEL = re.compile("NOT_IMPLEMENTED|Provider type for .* is not set")
 
@@ -61,12 +62,10 @@ def probed(runtime: Remote, newest: int) -> tuple[Kernels, list[dict[str, Any]]]
     refusals: list[dict[str, Any]] = []
     for kind, listed in (by_kind(models) | by_kind(written)).items():
         op, types, refused, last = kind.rpartition("::")[2], list[str](), False, newest
-        for since, cases in cases_by_version(kind, listed[:CASES_PER_OP], newest).items():
-            wide = [
-                (case, on_cpu)
-                for case in cases
-                if (on_cpu := runtime("on_the_cpu", case.SerializeToString())) is not None
-            ]
+        for since, cases in cases_by_version(kind, listed[:CASES_TRIED], newest).items():
+            # An op's first cases may all be of a form that only a later opset has.
+            placed = ((case, runtime("on_the_cpu", case.SerializeToString())) for case in cases)
+            wide = list(islice(((case, on_cpu) for case, on_cpu in placed if on_cpu is not None), CASES_PER_OP))
             if wide:  # otherwise this version is taken to be like the next
                 narrow = [runtime("on_the_cpu", half) for case, _ in wide if (half := in_float16(case))]
                 types = ["float"] * any(op not in on_cpu for _, on_cpu in wide)

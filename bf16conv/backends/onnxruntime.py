@@ -64,6 +64,12 @@ class OnnxRuntime(Runtime):
         self.title = "ONNX Runtime" if self._is_cpu else f"ONNX Runtime's {provider.removesuffix(_ENDING)} provider"
         self._options: Mapping[str, str] = {}
 
+    def can_be_tried(self) -> bool:
+        if not self.is_installed():
+            return False
+        built_in = map(provider_key, import_onnxruntime().get_available_providers())
+        return self.provider in built_in or self.provider in _installed_plugins()
+
     def with_options(self, options: Mapping[str, str]) -> Runtime:
         runtime = copy.copy(self)
         runtime._options, runtime._machine = {**self._options, **options}, None  # noqa: SLF001

@@ -82,6 +82,10 @@ class Runtime(Backend):
     def is_installed(self) -> bool:
         return importlib.util.find_spec(self.module) is not None
 
+    def can_be_tried(self) -> bool:
+        """Whether it is worth starting a process, unasked, to see if the runtime works."""
+        return self.is_installed()
+
     def cannot_start(self, cause: str) -> Unavailable:
         cause = brief(Error(cause))
         if _DRIVER.search(cause):  # no package mends that

@@ -21,6 +21,7 @@ from bf16conv.support.errors import Error, printable
 BAD_INPUT, BUG, INTERRUPTED = 2, 3, 130
 _PATIENCE = 0.3  # seconds before a bar appears
 _FIRST_LINE, _LONGEST_SILENCE = 10.0, 60.0
+_ENOUGH_TO_TELL = 0.015  # of a task, for the time that the rest will take
 
 
 class Commands(click.Group):
@@ -119,14 +120,10 @@ class _Lines:
             self._began = task, done, now
         if (waited := now - self._start) >= self._due:
             self._due, (_, before, since) = waited + min(waited, _LONGEST_SILENCE), self._began
-            left = (
-                f", about {(total - done) * (now - since) / (done - before):.0f} s left"
-                if total and done > before
-                else ""
-            )
-            click.echo(
-                f"{task}: {f'{done / total:.0%}' if total else f'{done:.0f} done'} ({waited:.0f} s{left})", err=True
-            )
+            line = f"{task}: {f'{done / total:.0%}' if total else f'{done:.0f} done'} ({waited:.0f} s"
+            if total and done - before >= total * _ENOUGH_TO_TELL:
+                line += f", about {(total - done) * (now - since) / (done - before):.0f} s left"
+            click.echo(f"{line})", err=True)
 
 
 def _tell(news: Diagnostic) -> None:

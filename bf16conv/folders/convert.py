@@ -25,6 +25,7 @@ from bf16conv.folders.layout import (
 )
 from bf16conv.ir.graph import Model
 from bf16conv.ir.io.save import Draft
+from bf16conv.pipeline.advice import advise
 from bf16conv.pipeline.convert import convert_file
 from bf16conv.pipeline.publication import Publication, check_destinations, files_read
 from bf16conv.report.data import FolderData, ReportData
@@ -106,7 +107,8 @@ def convert_beside(source: Path, check: Check) -> ReportData:
         (alone,) = added.models.values()
         assert alone.conversion
         remarks = (*alone.conversion.remarks, *added.diagnostics)
-        publication.add_report(found := replace(alone, conversion=replace(alone.conversion, remarks=remarks)))
+        found = replace(alone, conversion=replace(alone.conversion, remarks=remarks))
+        publication.add_report(found := replace(found, next_step=advise(found, check.request)))
     return found
 
 

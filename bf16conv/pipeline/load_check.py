@@ -33,7 +33,7 @@ class Load:
 def trying_target(written: Model, evaluator: Evaluator) -> Iterator[list[Load]]:
     """Loads the file and runs one batch while the block runs. The list has the answer afterwards, if there is one."""
     found, runtime = list[Load](), REAL_RUNTIMES.get(written.target.name if written.target else "")
-    if not (runtime and written.file and runtime.is_installed()):
+    if not (runtime and written.file and runtime.can_be_tried()):
         yield found
         return
     feed: Feed = {}

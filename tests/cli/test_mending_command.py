@@ -131,4 +131,4 @@ def test_it_never_puts_its_own_tolerance_in_place_of_the_users():
     command = ["convert", "export", "--force-narrow", "*", "--generate", 3, "--metric", "kl", "--tolerance"]
     assert shlex.join(offered(cli(*command, "1e-09"))).count("--tolerance") == 1
     assert "bf16conv convert" not in cli(*command, "0.001", "--html", "r.html").stdout
-    assert "a.onnx alone, with --tune" in Path("r.html").read_text()
+    assert "a.onnx alone, with --tune" in re.sub("<.*?>", "", Path("r.html").read_text())

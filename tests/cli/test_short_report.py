@@ -114,6 +114,15 @@ def test_a_log_gets_a_few_lines_of_progress_in_ten_minutes(monkeypatch, capsys):
     ]
 
 
+def test_no_time_left_is_guessed_from_the_very_start_of_a_task(monkeypatch, capsys):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    with working():
+        for now[0] in range(11):
+            progress.advance("Comparing", now[0], 10_000)
+    assert capsys.readouterr().err == "Comparing: 0% (10 s)\n"
+
+
 def test_many_figures_share_a_line_to_stay_within_twelve():
     gates = ("--metric", "rel_l2", "--metric", "cosine", "--metric", "max_abs")
     limits = ("--tolerance", "1%", "--tolerance", "99%", "--tolerance", "1")

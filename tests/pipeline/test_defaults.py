@@ -335,6 +335,7 @@ worker.make(60, eval, "__import__('ctypes').PyDLL(None).sleep(60)")"""
 def test_ctrl_c_does_not_wait_for_the_load_check(monkeypatch):
     monkeypatch.setitem(REAL_RUNTIMES, "ort-arm64", Faulty("hangs at loading"))
     answers, load = [], OnnxRuntime.try_file
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
     def interrupted(*arguments):
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()

@@ -163,5 +163,5 @@ def test_the_advice_does_not_write_over_a_file_of_the_other_type(run, tmp_path):
 
 
 def test_a_model_that_cannot_run_is_not_called_inaccurate(run):
-    model = parse("(float[N, 32] x) => (float[N, 32] y) { a = MatMul (x, w)  y = custom.Op (a) }", w=weight(32, 32))
+    model = parse("(float[N, 32] x) => (float[N, 32] y) { a = custom.Op (x)  y = MatMul (a, w) }", w=weight(32, 32))
     assert "Chose bfloat16: neither type could be checked" in run(model, "--dtype", "auto")[0].stdout

@@ -124,6 +124,8 @@ class Fragment:
         options = ort.SessionOptions()
         # The optimiser would fuse across the Casts that do the rounding.
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        # This order takes a tensor's Shape at once. The default may do that last, and hold the tensor until then.
+        options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
         options.log_severity_level = 4
         options.enable_mem_pattern = False
         options.intra_op_num_threads = 0 if threaded else 1
