@@ -2,7 +2,7 @@
 
     python scripts/run_docs.py [PAGE ...]
 
-A `sh` block is run if it is about the files in examples/ or build/, and installs nothing. The `python` blocks of a page
+A `sh` block is run if it is about the files in examples/ or build/, without its installs. The `python` blocks of a page
 run as one program. Output goes into the `text` block that follows a block directly, if there is one.
 """
 
@@ -16,7 +16,8 @@ from tempfile import TemporaryDirectory
 
 ROOT = Path(__file__).parent.parent
 _BLOCK = re.compile(r"```(?P<language>sh|python)\n(?P<code>.*?)```\n(?P<output>\n```text\n.*?```\n)?", re.DOTALL)
-_NEEDS_MORE = re.compile(r"pip |smollm2|tensorrt_build|benchmarks/")
+_NEEDS_MORE = re.compile(r"^make ", re.MULTILINE)
+_INSTALLS = re.compile(r"^.*pip install.*\n", re.MULTILINE)
 _CHECK_FAILED = 1
 
 
@@ -35,7 +36,8 @@ def run_page(page: Path, folder: Path) -> str:
             print(f"{page.name}: not run: {code.splitlines()[0]}")
             return block[0]
         program.extend([code] * is_python)
-        done = run(sys.executable, "-c", "\n".join(program)) if is_python else run("bash", "-ec", code)
+        command = (sys.executable, "-c", "\n".join(program)) if is_python else ("bash", "-ec", _INSTALLS.sub("", code))
+        done = run(*command)
         if done.returncode and not (block["output"] and "FAILED" in done.stdout and done.returncode == _CHECK_FAILED):
             sys.exit(f"{page.name}: exit code {done.returncode} from\n{code}{done.stdout}{done.stderr}")
         return f"```{block['language']}\n{code}```\n" + f"\n```text\n{done.stdout}```\n" * bool(block["output"])
