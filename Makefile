@@ -28,11 +28,11 @@ lint: $(VENVS)/test/ready
 
 $(VENVS)/lowest/ready: pyproject.toml tests/lowest.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --constraint tests/lowest.txt --editable '.[cpu]' pytest pytest-xdist hypothesis
+	$(@D)/bin/pip install --quiet --no-compile --constraint tests/lowest.txt --editable '.[cpu]' pytest pytest-xdist hypothesis
 	touch $@
 
 # An environment is named for the extra that it installs.
 $(VENVS)/%/ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable '.[$*]'
+	$(@D)/bin/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@

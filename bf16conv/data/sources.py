@@ -138,7 +138,9 @@ def data_files(data: Data | None) -> list[Path]:
     path = Path(data)
     if not path.is_dir():
         return [path]
-    return [*path.glob("*.np[yz]"), *path.glob("**/input_*.pb")] or [*path.glob("*.json"), *path.rglob("*.np[yz]")]
+    stored = {".npy", ".npz", ".pb"}  # a subfolder may hold a test set, or the batches of one model of a folder
+    files = [file for file in path.rglob("*") if file.suffix.lower() in stored]
+    return files or [file for file in path.iterdir() if file.suffix.lower() == ".json"]
 
 
 @contextmanager

@@ -53,7 +53,9 @@ def convert_project(file: Path, request: Request) -> ProjectData:
         models, rows = models | own, rows + new
         said += report.diagnostics if isinstance(report, FolderData) else ()
         if report.verdict in {"pass", "warn"}:
-            passed.add(job.key, inputs | passed.hashes(_written(job, report)), new, keeping=(each.key for each in jobs))
+            late = passed.hashes(_imported_by(job, jobs))  # a metric may import only when it is called
+            files_now = late | inputs | passed.hashes(_written(job, report))
+            passed.add(job.key, files_now, new, keeping=(each.key for each in jobs))
     folder, files = str(file.parent), (file, *(path for job in jobs for path in (*job.inputs, *job.results)))
     found = ProjectData(
         original=str(file), converted=folder, models=models, diagnostics=tuple(said), rows=tuple(rows), paths=files

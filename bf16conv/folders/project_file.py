@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bf16conv.config import kinds, user_code
-from bf16conv.config.request import OPTIONS, Request, flag_of
+from bf16conv.config.request import IN_PERCENT, OPTIONS, Request, flag_of
 from bf16conv.config.schema import read_toml, read_version
 from bf16conv.config.targets import TARGETS, split_settings
 from bf16conv.data.labels import is_label_file
@@ -43,10 +43,21 @@ def _entry(own: object, defaults: Mapping[str, Any], folder: Path, place: str) -
         settings = {**defaults, **_named(own)}
         if not isinstance(path := settings.get("path"), str):
             raise Error('needs the model\'s file or folder, as path = "model.onnx"')
-        if not os.path.exists(folder / path):
-            raise Error(f"{folder / path}: no such file or folder")
+        if not os.path.exists(source := _joined(folder, path)):
+            raise Error(f"{source}: no such file or folder")
         given = {name: _parsed(name, value, folder) for name, value in settings.items() if name != "path"}
-        return Entry(folder / path, Request.of(**given), settings, place)
+        _check_tolerances(request := Request.of(**given))
+        return Entry(source, request, settings, place)
+
+
+def _check_tolerances(request: Request) -> None:
+    """Refuses the slips that would leave a gate open for good."""
+    for metric, limits in request.gates():
+        if len(dict(limits)) < len(limits):
+            raise Error(f"{metric} has two tolerances for the same outputs; give each tolerance its metric")
+        for _, limit in limits if metric in IN_PERCENT else ():
+            if limit > 1 or (limit == 1 and metric not in {"cosine", "top1", "recall"}):
+                raise Error(f'a tolerance of {limit:g} is {limit:.0%}; for {limit:g} percent, write "{limit:g}%"')
 
 
 def _named(table: object) -> dict[str, Any]:
@@ -68,6 +79,8 @@ def _parsed(name: str, value: Any, folder: Path) -> Any:
     kind = OPTIONS[name].kind
     if kind in {kinds.SWITCH, kinds.EITHER}:
         return value
+    if value == "" or (value == [] and name in {"data", "tolerance"}):
+        raise Error(f"{name} is empty")
 
     def parse(one: object) -> Any:
         if isinstance(one, dict) and (kind.form == "table" or kind is kinds.TOLERANCE):
@@ -94,4 +107,13 @@ def _within(folder: Path, name: str, value: Any) -> Any:
         or (name == "labels" and is_label_file(value))
         or (name == "metric" and user_code.file_of(value))
     )
-    return folder / value if isinstance(value, Path) else str(folder / value) if names_a_file else value
+    if isinstance(value, Path):
+        return _joined(folder, str(value))
+    return str(_joined(folder, value)) if names_a_file else value
+
+
+def _joined(folder: Path, path: str) -> Path:
+    """The file may have been written on Windows, and be run elsewhere."""
+    if any(character < " " for character in path):
+        raise Error(f"TOML has read a backslash in the path {path!r} as an escape; write / in its place")
+    return folder / path.replace("\\", "/")

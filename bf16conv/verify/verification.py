@@ -167,7 +167,7 @@ def check_interfaces(original: Model, converted: Model, check: Check) -> None:
 
 
 def _left_uncomputed(evaluator: Evaluator, whole: Model, part: Model) -> Iterator[Diagnostic]:
-    """A tolerance holds for the part that ran. It is not met if a node beyond that is in 16 bits, or it names one."""
+    """A tolerance holds for the part that ran, unless the rest is in 16 bits or was asked about."""
     if part.graph is whole.graph:
         return
     ran, first = set(part.graph.walk()), evaluator.check.emulator.unknown_nodes(whole)[0]
@@ -175,7 +175,8 @@ def _left_uncomputed(evaluator: Evaluator, whole: Model, part: Model) -> Iterato
     narrow = sum(any(value.format for value in present((*node.inputs, *node.outputs))) for node in left)
     lost = tuple(value.name for value in whole.graph.outputs if value.name not in evaluator.outputs)
     is_named = any(name in gate.limits for gate in evaluator.gate.each for name in lost)
-    say = failure if is_named or (narrow and evaluator.gate.is_set) else warning
+    needs_all = narrow or evaluator.gate.has("top1") or evaluator.check.engine.how == "measured"
+    say = failure if is_named or (needs_all and evaluator.gate.is_set) else warning
     yield say("checked_in_part", first.id, op=first.kind, count=len(left), narrow=narrow, names=lost)
 
 

@@ -83,6 +83,7 @@ CHANGES = {
     "source": ("a", lambda at: saved(mlp(18), at / "a.onnx")),
     "batch": ("a", lambda at: np.savez(at / "samples/0.npz", x=randn(4, 32, seed=1))),
     "new batch": ("a", lambda at: np.savez(at / "samples/1.npz", x=randn(4, 32))),
+    "new batch in capitals": ("a", lambda at: shutil.copy(at / "samples/0.npz", at / "samples/1.NPZ")),
     "rule file": ("a", lambda at: append(at / "rules.toml")),
     "result": ("a", lambda at: saved(mlp(), at / "dist/a.onnx")),
     "lost result": ("b", lambda at: (at / "dist/b.onnx").unlink()),
@@ -101,6 +102,19 @@ def test_a_change_runs_its_model_again_and_no_other(change, project):
     again, make = CHANGES[change]
     make(project.parent)
     assert list(bf16conv.convert_project(project).models) == [f"dist/{name}.onnx" for name in again]
+
+
+def test_a_module_that_a_metric_imports_only_when_called_counts_too(project):
+    project.with_name("metric.py").write_text("def score(outputs, batch):\n    import scoring\n    return 1.0\n")
+    bf16conv.convert_project(project)
+    sys.modules.pop("scoring")
+    append(project.with_name("scoring.py"))
+    assert bf16conv.convert_project(project).skipped == ["dist/a.onnx"]
+
+
+def test_a_path_may_be_written_as_on_windows(project):
+    project.write_text(PROJECT.replace('"dist/a.onnx"', r"'dist\a.onnx'"))
+    assert bf16conv.convert_project(project).passed and (project.parent / "dist/a.onnx").exists()
 
 
 def test_another_version_runs_all_again(project, monkeypatch):
@@ -136,6 +150,10 @@ def test_a_broken_model_stops_no_other_and_exits_as_bad_input(project):
         ("loader.py:batches", "missing.npz", ["model 2", "missing.npz"]),
         ("dist/b.onnx", "dist/a.onnx", ["model 2", "two outputs"]),
         ("dist/a.onnx", "b.onnx", ["model 1", "overwrite"]),
+        ('"2%"', "2", ["model 1", '"2%"']),
+        ('"2%"', '["1%", "2%"]', ["model 1", "two tolerances"]),
+        ('"samples"', "[]", ["model 1", "data is empty"]),
+        ("dist/b.onnx", r"dist\new.onnx", ["model 2", "backslash"]),
         ("[defaults]", "[default]", ["'defaults'"]),
     ],
 )

@@ -54,6 +54,11 @@ def test_a_tolerance_for_what_did_not_run_is_not_met(after, tolerance):
     assert (result.report.verdict, said(result)["severity"]) == ("fail", "fail")
 
 
+@pytest.mark.parametrize("asked", [{"metric": "top1", "tolerance": 0.5}, {"engine": "ort-cpu", "tolerance": 0.02}])
+def test_a_gate_on_the_answers_or_on_a_real_runtime_needs_the_whole_model(asked):
+    assert said(bf16conv.convert(with_plugin(), data=DATA, dtype="float16", **asked))["severity"] == "fail"
+
+
 def test_the_search_and_the_blame_work_on_the_part():
     result = bf16conv.tune(with_plugin(), data=DATA, tolerance=0.0001, layers=True)
     assert result.passed
