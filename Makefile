@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENVS ?= .venvs
-QUICK = api blame data decoders external_data float16 folding promises report rewrite rules structure verdict
+QUICK = api cost data decoders external_data float16 folding promises rewrite rules structure verdict
 
 .PHONY: demo test test-lowest lint lavapipe
 

@@ -66,23 +66,24 @@ def passes_the_checker(model):
     return True
 
 
-@pytest.mark.parametrize(("preset", "engine"), [(p, e) for p in ("balanced", "all") for e in ENGINES])
-def test_backend_cases(cases, preset, engine):
-    excused = EXCUSED | (EXCUSED_ON_ONNXRUNTIME if engine == "onnxruntime" else {})
-    executed, far, refused = 0, [], []
-    for case in cases:
-        result = convert(case.model, preset=preset, checker=passes_the_checker(case.model))
-        inputs, expected = case.data_sets[0]
-        feed = {info.name: unpacked(given) for info, given in zip(case.model.graph.input, inputs, strict=True)}
-        try:
-            actual = bf16conv.run(result, feed, engine=engine)
-        except bf16conv.Error:
-            refused.append(case.name)
-            continue
-        executed += 1
-        if not all(map(is_near, expected, actual.values())):
-            far.append(case.name)
-    print(f"{preset}, {engine}: {len(cases)} convert, {executed} execute, {executed - len(far)} are near")
-    assert [name for name in far if not any(re.match(pattern, name) for pattern in excused)] == []
-    assert [name for name in refused if engine == "numpy" or name not in REFUSED_BY_ONNXRUNTIME] == []
-    assert executed > 1000
+@pytest.mark.parametrize("preset", ["balanced", "all"])
+def test_backend_cases(cases, preset):
+    results = [convert(case.model, preset=preset, checker=passes_the_checker(case.model)) for case in cases]
+    for engine in ENGINES:
+        excused = EXCUSED | (EXCUSED_ON_ONNXRUNTIME if engine == "onnxruntime" else {})
+        executed, far, refused = 0, [], []
+        for case, result in zip(cases, results, strict=True):
+            inputs, expected = case.data_sets[0]
+            feed = {info.name: unpacked(given) for info, given in zip(case.model.graph.input, inputs, strict=True)}
+            try:
+                actual = bf16conv.run(result, feed, engine=engine)
+            except bf16conv.Error:
+                refused.append(case.name)
+                continue
+            executed += 1
+            if not all(map(is_near, expected, actual.values())):
+                far.append(case.name)
+        print(f"{preset}, {engine}: {len(cases)} convert, {executed} execute, {executed - len(far)} are near")
+        assert [name for name in far if not any(re.match(pattern, name) for pattern in excused)] == []
+        assert [name for name in refused if engine == "numpy" or name not in REFUSED_BY_ONNXRUNTIME] == []
+        assert executed > 1000

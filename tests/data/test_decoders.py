@@ -102,7 +102,7 @@ def test_a_merged_decoder_takes_both_branches_and_keeps_its_cross_attention_cach
 def test_a_runtime_is_asked_to_build_for_a_filled_cache(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr("bf16conv.pipeline.load_check._try", lambda runtime, path, feed, worker: asked.append(feed))
-    cli("convert", saved(merged(), tmp_path / "m.onnx"), "--target", "ort-cuda")
+    cli("convert", saved(merged(), tmp_path / "m.onnx"), "--target", "ort-cpu")
     frames = asked[0]["encoder_hidden_states"].shape[1]
     assert asked[0]["past_key_values.0.encoder.key"].shape[2] == frames > 0
 
