@@ -10,7 +10,7 @@ _TOLERANCES = {"minilm": 0.009, "distilgpt2": 0.005, "ocr_det": 0.01, "ocr_rec":
 
 
 def _error_after(bench: Workbench, model: Path, command: Command) -> str:
-    bench.out.unlink(missing_ok=True)
+    bench.clear()
     return "fails" if cost(command).failed or not bench.out.exists() else bench.error(model)
 
 

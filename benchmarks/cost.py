@@ -38,7 +38,6 @@ def checking_large(bench: Workbench) -> Rows:
         model, data = bench.generated("decoder", layers), _prompts(bench)
         floor = 2 * cost((sys.executable, HERE / "plain_run.py", model, data, _STEPS)).seconds
         yield title, "all", *_row(cost(_convert(bench, model, data)), floor)
-        bench.out.with_name(f"{bench.out.name}.data").unlink()
         with _short_of_memory():
             yield title, f"{FREE / 1e9:g} GB", *_row(cost(_convert(bench, model, data)), floor)
 
@@ -52,6 +51,7 @@ def _beside_floor(
 
 
 def _convert(bench: Workbench, model: Path, data: Path) -> tuple[object, ...]:
+    bench.clear()
     return (*BF16CONV, "convert", model, "-o", bench.out, "--data", data, "--target", "ort-cuda")
 
 

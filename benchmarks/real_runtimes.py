@@ -23,10 +23,10 @@ def real_runtimes(bench: Workbench) -> Rows:
             )
             errors = [_real_error(bench, python, model, batch)]
             for peer in ("rewriter", "onnxconverter"):
-                bench.out.unlink()
+                bench.clear()
                 failed = cost(bench.peer(peer, model)).failed
                 errors.append("fails" if failed else _real_error(bench, python, model, batch))
-                bench.out.touch()
+            bench.clear()
             yield name, target, worst_error(made), *errors
 
 

@@ -82,7 +82,13 @@ class Workbench:
         call(sys.executable, HERE / "generate.py", kind, count, path := self.scratch / f"{name}.onnx")
         return path
 
+    def clear(self) -> None:
+        """Removes the last result. A data file that a peer left would make bf16conv refuse to write there."""
+        for file in self.scratch.glob(f"{self.out.name}*"):
+            file.unlink()
+
     def convert(self, model: Path, *flags: object) -> Command:
+        self.clear()
         return (*BF16CONV, "convert", model, "-o", self.out, "--no-verify", *flags)
 
     def peer(self, name: str, model: Path) -> Command:
