@@ -92,7 +92,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "nothing_found": "neither model finds any {metric} in this data, so the tolerance is not met; give data with some",
     "metric_suspect": (
         "{metric} scores float32 against itself at {original:.4g}, which is not its best, and the converted model at "
-        "{converted:.4g}. So the metric is suspect, not the conversion: check that higher is better, and that it reads these outputs rightly"
+        "{converted:.4g}. So the metric is suspect, not the conversion: check that higher is better, and that "
+        "it reads these outputs rightly"
     ),
     "module_left_out": (
         "recall is measured before the module {module!r}: only a Dense with a usual activation and a model.safetensors "
