@@ -174,14 +174,16 @@ class _Tuner:
         return [smaller(feed, lambda x: (exact.run(x), emulated.run(x)), [*outputs]) for feed in feeds]
 
     def _fastest(self, search: Search, plans: Plans) -> Trial | None:
-        """A profile only estimates how moves add up, so the last few plans are timed."""
+        """Times the last few plans, as a profile only estimates how moves add up. Noise alone changes no choice."""
         if self._is_timed:
             with suppress(OutOfTime, ExecutionError):
                 self._deadline.check()
                 if len(finalists := search.finalists(_FINALISTS)) > 1:
                     models = [plans.taking(trial.moves).model for trial in finalists]
                     found = time_plans(self._evaluator.reference.model, models, self._engine, self._feed)
-                    return max(zip(finalists, found, strict=True), key=lambda pair: pair[1].speed_up)[0]
+                    trial, timing = max(zip(finalists, found, strict=True), key=lambda pair: pair[1].speed_up)
+                    if timing.speed_up_low > found[0].speed_up_high:
+                        return trial
         return search.best()
 
     def _time(self, chosen: Candidate) -> Iterator[Diagnostic]:

@@ -1,6 +1,8 @@
 """ONNX Runtime's plugins and NVIDIA's providers. With no GPU, packages of our own stand in for NVIDIA's."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -77,9 +79,19 @@ def test_only_the_plugin_that_is_named_is_imported(install):
         bf16conv.Session(mlp(), engine="ort:Absent")
 
 
+OPENVINO_DEVICES = """
+import onnxruntime as ort, onnxruntime_ep_openvino as plugin
+ort.disable_telemetry_events()
+ort.register_execution_provider_library("OpenVINO", plugin.get_library_path())
+print(*(each.ep_name for each in ort.get_ep_devices() if "OpenVINO" in each.ep_name), end="")
+"""
+
+
 @pytest.fixture
 def openvino():
     pytest.importorskip("onnxruntime_ep_openvino")
+    if not subprocess.check_output([sys.executable, "-c", OPENVINO_DEVICES]):
+        pytest.skip("OpenVINO's plugin offers no device here, as on an AMD CPU")
     return "ort:OpenVINO,ov_device=CPU"
 
 

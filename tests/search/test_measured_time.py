@@ -1,6 +1,7 @@
 """Tuning on a runtime's own times. A simulated runtime gives times of our choosing, so no test reads a clock."""
 
 import time
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -42,7 +43,9 @@ def said(result):
 def simulate(monkeypatch):
     """By weight, a MatMul's seconds in 16 bits; in float32 each takes 10. `profiled` is what the profile claims."""
 
-    def install(seconds, profiled=None, cast=lambda node: 0.0):
+    def install(seconds, profiled=None, cast=lambda node: 0.0, noise=(0.0,)):
+        delays = cycle(noise)
+
         def kernels(model, table):
             for node in model.graph.walk():
                 if node.op == "MatMul":
@@ -56,7 +59,7 @@ def simulate(monkeypatch):
                 return list(kernels(self.model, profiled or seconds))
 
             def seconds(self, feed, repeats):
-                return sum(kernel.seconds for kernel in kernels(self.model, seconds))
+                return sum(kernel.seconds for kernel in kernels(self.model, seconds)) + next(delays)
 
         class Simulated(Emulator):
             def open(self, model):
@@ -110,14 +113,15 @@ def test_a_move_is_charged_for_the_casts_that_it_adds(simulate, monkeypatch):
     assert in_float32(bf16conv.tune(model, data=DATA, tolerance=tolerance)) == ["large"]
 
 
-def test_timing_the_finalists_overrules_a_wrong_profile(simulate, monkeypatch):
+@pytest.mark.parametrize(("noise", "kept"), [((0.0,), "large"), ((0.0, 0.0, 0.0, 10.0), "small")])
+def test_timing_the_finalists_overrules_a_profile_unless_it_is_too_noisy(simulate, monkeypatch, noise, kept):
     def both(self, order):
         for move in self.moves:
             self.passes([move])
 
     monkeypatch.setattr(search.Search, "_give_back", both)
-    simulate({"small": 2.0, "large": 9.0}, profiled={"small": 9.0, "large": 2.0})
-    assert in_float32(tuned()) == ["large"]
+    simulate({"small": 2.0, "large": 9.0}, profiled={"small": 9.0, "large": 2.0}, noise=noise)
+    assert in_float32(tuned()) == [kept]
 
 
 def test_a_plan_that_is_slower_than_float32_warns(simulate):

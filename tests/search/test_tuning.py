@@ -265,7 +265,9 @@ def test_filters_are_rounded_against_measured_levels_and_saved_rules_keep_that(t
     assert bf16conv.convert(model, rules=tmp_path / "r.toml").model == tuned.model
 
 
-def test_tuning_against_openvino():
+def test_tuning_against_openvino(monkeypatch):
+    # Where it is timed, so small a model is no faster in 16 bits, and the clock would choose among the plans.
+    monkeypatch.setattr("bf16conv.backends.openvino.OpenVino.shows_speed", lambda *_: False)
     tuned = bf16conv.tune(network(), data=BATCHES, engine="openvino", target="openvino,INFERENCE_PRECISION_HINT=f32")
     assert (tuned.passed, tuned.report.to_dict()["engine"], heavy_in_float32(tuned)) == (True, "openvino", ["f"])
 
