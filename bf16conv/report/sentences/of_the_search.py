@@ -148,8 +148,8 @@ SENTENCES: dict[str, str | Callable[..., str]] = {
     "search_stopped": _missed("The search {stopped} with no plan that passes"),
     # Forced nodes keep the search from the tolerance.
     "search_forced": _missed("No plan meets the tolerance while {flag} holds nodes in {dtype}"),
-    # Only float32 meets the tolerance.
-    "search_failed": _missed("Only an all-float32 model meets the tolerance"),
+    # The search found no 16-bit plan that meets the tolerance.
+    "search_failed": _missed("The search found no 16-bit plan that meets the tolerance"),
     "tuned_on_synthetic_inputs": "it was tuned on synthetic inputs, which says little about real ones",
     # The plan may not hold on other data.
     "tuned_on_few_batches": lambda count, least, **_: (
