@@ -14,7 +14,7 @@ def converting(bench: Workbench) -> Rows:
     yield "Model", "onnx.load + save", "bf16conv", "bf16conv / load + save", "ONNX Runtime's rewriter", "AutoCast"
     for name in bench.choose(("minilm", "resnet50", "distilgpt2")):
         model = bench.model(name)
-        bare = (sys.executable, "-c", _LOAD_AND_SAVE, model, bench.out)
+        bare = (sys.executable, "-c", _LOAD_AND_SAVE, model, bench.scratch / "bare.onnx")
         copy, ours = side_by_side({"bare": bare, "ours": bench.convert(model)}, 9).values()
         peers = (cost(bench.peer(peer, model)) for peer in ("rewriter", "autocast"))
         yield name, copy, ours, f"{ours.seconds / copy.seconds:.2f}", *peers
