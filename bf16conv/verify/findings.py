@@ -148,10 +148,14 @@ def _of_the_outputs(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[
         if output.name in in_cache:  # the next tokens show whether a small error there matters
             of_the_cache += (each for each in own if each.severity == "fail" or not (tokens and tokens.reads_cache))
         else:
-            yield from (
-                each for each in own if not (tokens and output.name == tokens.output and _is_default_warning(each))
-            )
+            has_next_tokens = tokens and output.name == tokens.output and gate.limit(output.name) is None
+            yield from (each for each in own if not (has_next_tokens and _is_about_size(each)))
     yield from _the_worst(of_the_cache)
+
+
+def _is_about_size(finding: Finding) -> bool:
+    """Whether it only warns of an error over a size. Logits have no true zero, so a small one is no more at risk."""
+    return finding.severity == "warn" and (finding.code == "large_error" or finding.figures.get("kind") == "column")
 
 
 def _of_the_rows(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:

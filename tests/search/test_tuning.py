@@ -126,18 +126,16 @@ def test_without_tune_a_tolerance_only_gates(files):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
+    ("options", "code"),
     [
-        (("--tolerance", "1e-6"), "Only an all-float32 model"),
-        (("--max-seconds", "0"), "ran out of time"),
-        (("--force-narrow", "f"), "while --force-narrow holds"),
+        (("--tolerance", "1e-6"), "search_failed"),
+        (("--max-seconds", "0"), "search_stopped"),
+        (("--force-narrow", "f"), "search_forced"),
     ],
 )
-def test_a_search_that_finds_nothing_says_so(files, options, message):
-    done = cli("convert", *files, "--tune", *options)
-    assert done.exit_code == 1
-    assert message in done.stdout
-    assert "At best, the relative error was" in done.stdout
+def test_a_search_that_finds_nothing_says_so(files, options, code, tmp_path):
+    assert cli("convert", *files, "--tune", *options, "--json", tmp_path / "r.json").exit_code == 1
+    assert code in [each["code"] for each in json.loads((tmp_path / "r.json").read_text())["diagnostics"]]
 
 
 def test_ctrl_c_keeps_the_best_plan_that_passed(files, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from decoders import PROMPT, decoder
 from helpers import cli, parse, randn, saved, weight
+from onnx.numpy_helper import from_array, to_array
 
 import bf16conv
 from bf16conv.backends.emulator import carrier, runner
@@ -106,6 +107,24 @@ def test_a_decoder_is_judged_by_its_next_tokens(change, verdict):
     report = bf16conv.diff(decoder(), changed, data=PROMPTS)
     assert report.outputs[0].rel_l2 > 0.02
     assert (report.verdict, bool(said(report, "next_tokens_differ"))) == (verdict, verdict != "pass")
+
+
+@pytest.mark.parametrize(
+    ("factor", "tolerance", "verdict"), [(1.3, None, "pass"), (1.3, 0.02, "warn"), (-1, None, "fail")]
+)
+def test_a_logit_near_zero_is_left_to_the_next_tokens_unless_it_is_ruined(factor, tolerance, verdict):
+    def with_one_logit_times(size):
+        model = decoder()
+        head = next(tensor for tensor in model.graph.initializer if tensor.name == "head")
+        head.CopyFrom(from_array(to_array(head) * np.float32([size] + [1] * 49), "head"))
+        return model
+
+    data = {"input_ids": np.arange(40)[None]}
+    report = bf16conv.diff(
+        with_one_logit_times(0.03), with_one_logit_times(0.03 * factor), data=data, tolerance=tolerance
+    )
+    assert report.to_dict()["next_tokens"]["kl"] < 0.001
+    assert (report.verdict, bool(said(report, "hidden_loss"))) == (verdict, verdict != "pass")
 
 
 def test_a_large_model_says_what_it_left_out_and_the_flags_that_do_it(monkeypatch):
