@@ -48,7 +48,8 @@ def printed(rows: Rows) -> str:
 
 def update_page(name: str, table: str) -> None:
     """A comment with the table's name stands above it."""
-    PAGE.write_text(re.sub(rf"(<!-- {name} -->\n)(\n\|.*)*", lambda found: found[1] + table, PAGE.read_text()))
+    place = rf"(<!-- {name} -->\n)(\n(\|.*\n)+)?"
+    PAGE.write_text(re.sub(place, lambda found: f"{found[1]}{table}\n", PAGE.read_text()))
 
 
 @click.command(help=__doc__)
