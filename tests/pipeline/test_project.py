@@ -123,6 +123,13 @@ def test_another_version_runs_all_again(project, monkeypatch):
     assert bf16conv.convert_project(project).skipped == []
 
 
+def test_a_recorded_verdict_that_is_no_pass_runs_again(project):
+    bf16conv.convert_project(project)
+    record = project.with_name(".bf16conv.passed.json")
+    record.write_text(record.read_text().replace('"pass"', '"unverified"'))
+    assert bf16conv.convert_project(project).skipped == []
+
+
 def test_a_failure_stops_no_other_model_and_is_never_skipped(project):
     project.write_text(PROJECT.replace('rules = "rules.toml"', "tolerance = 0"))
     assert [cli("convert", project).exit_code for _ in range(2)] == [1, 1]
@@ -146,6 +153,7 @@ def test_a_broken_model_stops_no_other_and_exits_as_bad_input(project):
         ('dtype = "float16"', "tune = 'yes'", ["model 2", "tune"]),
         ('dtype = "float16"', "tolerance = 'one'", ["model 2", "tolerance", "one"]),
         ('dtype = "float16"', "no_verify = true", ["model 2", "--no-verify"]),
+        ('dtype = "float16"', "no_fold = true\nno-fold = false", ["model 2", "twice"]),
         ('"b.onnx"', '"c.onnx"', ["model 2", "c.onnx"]),
         ("loader.py:batches", "missing.npz", ["model 2", "missing.npz"]),
         ("dist/b.onnx", "dist/a.onnx", ["model 2", "two outputs"]),
