@@ -134,8 +134,11 @@ def test_without_tune_a_tolerance_only_gates(files):
     ],
 )
 def test_a_search_that_finds_nothing_says_so(files, options, code, tmp_path):
-    assert cli("convert", *files, "--tune", *options, "--json", tmp_path / "r.json").exit_code == 1
-    assert code in [each["code"] for each in json.loads((tmp_path / "r.json").read_text())["diagnostics"]]
+    done = cli("convert", *files, "--tune", *options, "--json", tmp_path / "r.json")
+    assert done.exit_code == 1
+    said = {each["code"]: each["figures"] for each in json.loads((tmp_path / "r.json").read_text())["diagnostics"]}
+    assert said[code]["metric"] == "rel_l2" and said[code]["error"] > 0
+    assert "At best, the relative error was" in done.stdout
 
 
 def test_ctrl_c_keeps_the_best_plan_that_passed(files, tmp_path, monkeypatch):
