@@ -84,11 +84,16 @@ class Moments:
 
 class Difference:
     def __init__(
-        self, *, interior: bool = False, closeness: tuple[float, float] | None = None, classes: Classes = Classes.NO
+        self,
+        *,
+        interior: bool = False,
+        closeness: tuple[float, float] | None = None,
+        classes: Classes = Classes.NO,
+        are_logits: bool = False,
     ) -> None:
         """`interior` is for an inner tensor, where a clamped mask is no error. `closeness` is (atol, rtol)."""
         self._interior, self._closeness, self._classes = interior, closeness, classes
-        self._parts = None if interior else Parts(classes)
+        self._parts = None if interior else Parts(classes, are_logits=are_logits)
         self.reference, self.other = Moments(), Moments()
         self.elements = self.compared = self.old_non_finite = self._uncompared = 0
         self.new_nan = self.new_inf = self.lost_inf = self.lost_nan = 0

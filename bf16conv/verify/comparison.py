@@ -148,7 +148,12 @@ class _Comparer:
         self._original, self._expected, self._converted, self._measures = original, expected, converted, measures
         gate, values = measures.gate, {value.name: value for value in original.model.graph.outputs}
         classes = {name: Classes.YES if gate.has("top1") else classes_of(values[name]) for name in measures.outputs}
-        self._differences = {name: Difference(closeness=gate.closeness, classes=classes[name]) for name in classes}
+        self._next_tokens, self._work = NextTokenWatch.of(original.model, measures.outputs), Work()
+        logits = self._next_tokens and self._next_tokens.output
+        self._differences = {
+            name: Difference(closeness=gate.closeness, classes=classes[name], are_logits=name == logits)
+            for name in classes
+        }
         export, self._lists = Export.of(original.model), Lists(original.model, measures.outputs)
         self._tasks: list[OwnScore | Accuracy | BoxWatch | EntityWatch]
         self._tasks = [OwnScore(each.score, each.metric) for each in gate.each if each.score]
@@ -162,7 +167,6 @@ class _Comparer:
         self._drift, stepping = Drift(), measures.stepping
         self._cache = CacheWatch(stepping.decoder, measures.outputs) if isinstance(stepping, Decoding) else None
         self._tokens = TokenWatch(measures.generating, (original, converted)) if measures.generating else None
-        self._next_tokens, self._work = NextTokenWatch.of(original.model, measures.outputs), Work()
         self._worst: list[Run] = []
         self._hardest: dict[str, tuple[float, Batch]] = {}
         self.batches = self._cut_short = 0

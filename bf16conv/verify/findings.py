@@ -63,6 +63,7 @@ _BOUNDS: dict[Kind, _Bound] = {
     "small values": _Bound(0.05, 4),
     "batch": _Bound(0.05, 4),
     "column": _Bound(0.15, 4),
+    "logit": _Bound(0.15, 4),
     "shifted column": _Bound(0.15, 4),
     "movement": _Bound(MOVEMENT_KEPT, 4),
     "faint movement": _Bound(MOVEMENT_KEPT, 4),
@@ -155,7 +156,7 @@ def _of_the_outputs(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[
 
 def _is_about_size(finding: Finding) -> bool:
     """Whether it only warns of an error over a size. Logits have no true zero, so a small one is no more at risk."""
-    return finding.severity == "warn" and (finding.code == "large_error" or finding.figures.get("kind") == "column")
+    return finding.severity == "warn" and (finding.code == "large_error" or finding.figures.get("kind") == "logit")
 
 
 def _of_the_rows(gate: Gate, found: Comparison, synthetic: bool) -> Iterator[Finding]:

@@ -23,7 +23,7 @@ class NextTokens:
 
 class NextTokenWatch:
     def __init__(self, output: str, mask: str | None) -> None:
-        self._output, self._mask = output, mask
+        self.output, self._mask = output, mask
         self._sums, self._counts = np.zeros(2), np.zeros(2, int)  # for the prompts, and for the later steps
 
     @classmethod
@@ -34,7 +34,7 @@ class NextTokenWatch:
         return cls(decoder.logits.name, decoder.mask.name if decoder.mask else None)
 
     def add(self, step: int, feed: Feed, expected: Outputs, actual: Outputs) -> None:
-        before, after = expected[self._output], actual[self._output]
+        before, after = expected[self.output], actual[self.output]
         if np.shape(before) != np.shape(after) or np.ndim(before) not in {2, 3} or not np.size(before):
             return  # a changed shape fails on its own
         is_real = np.ones(before.shape[:-1], bool)
@@ -55,7 +55,7 @@ class NextTokenWatch:
         if not self._counts.any():
             return None
         kl = float((self._sums / np.maximum(self._counts, 1)).max())
-        return NextTokens(output=self._output, tokens=int(self._counts.sum()), kl=kl, reads_cache=bool(self._counts[1]))
+        return NextTokens(output=self.output, tokens=int(self._counts.sum()), kl=kl, reads_cache=bool(self._counts[1]))
 
 
 def divergence(before: Array, after: Array) -> float:

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from decoders import PROMPT, decoder
 from helpers import cli, parse, randn, saved, weight
-from onnx.numpy_helper import from_array, to_array
 
 import bf16conv
 from bf16conv.backends.emulator import carrier, runner
@@ -29,6 +28,14 @@ def chain(fault=False):
         [fault] f = MatMul (c, touchy)  g = MatMul (f, w2)  y = MatMul (g, w3) }"""
     shapes = [(64, 64), (64, 8), (8, 64), (64, 64)]
     return parse(text, touchy=touchy, **{f"w{i}": weight(*shape, seed=i) for i, shape in enumerate(shapes)})
+
+
+def with_logits(change, **constants):
+    changed = decoder()
+    changed.graph.node[-1].output[0] = "exact"
+    last = parse(f"(float exact) => (float logits) {{ logits = {change} }}", **constants).graph
+    changed.graph.node.extend(last.node), changed.graph.initializer.extend(last.initializer)
+    return changed
 
 
 def said(report, code):
@@ -99,11 +106,7 @@ def test_the_real_steps_after_one_forced_run_still_see_a_ruined_cache():
     ids=["shifted", "sharper", "ruined"],
 )
 def test_a_decoder_is_judged_by_its_next_tokens(change, verdict):
-    changed = decoder()
-    changed.graph.node[-1].output[0] = "exact"
-    text = f"(float exact) => (float logits) {{ logits = {change} }}"
-    last = parse(text, shift=np.float32(0.2), some=np.float32(1.22)).graph
-    changed.graph.node.extend(last.node), changed.graph.initializer.extend(last.initializer)
+    changed = with_logits(change, shift=np.float32(0.2), some=np.float32(1.22))
     report = bf16conv.diff(decoder(), changed, data=PROMPTS)
     assert report.outputs[0].rel_l2 > 0.02
     assert (report.verdict, bool(said(report, "next_tokens_differ"))) == (verdict, verdict != "pass")
@@ -114,10 +117,7 @@ def test_a_decoder_is_judged_by_its_next_tokens(change, verdict):
 )
 def test_a_logit_near_zero_is_left_to_the_next_tokens_unless_it_is_ruined(factor, tolerance, verdict):
     def with_one_logit_times(size):
-        model = decoder()
-        head = next(tensor for tensor in model.graph.initializer if tensor.name == "head")
-        head.CopyFrom(from_array(to_array(head) * np.float32([size] + [1] * 49), "head"))
-        return model
+        return with_logits("Mul (exact, some)", some=np.float32([size] + [1] * 49))
 
     data = {"input_ids": np.arange(40)[None]}
     report = bf16conv.diff(
@@ -125,6 +125,13 @@ def test_a_logit_near_zero_is_left_to_the_next_tokens_unless_it_is_ruined(factor
     )
     assert report.to_dict()["next_tokens"]["kl"] < 0.001
     assert (report.verdict, bool(said(report, "hidden_loss"))) == (verdict, verdict != "pass")
+
+
+def test_one_prompt_that_is_far_off_warns_though_the_mean_divergence_hides_it():
+    changed = with_logits("Mul (exact, some)", some=np.float32([1.25] + [1] * 63).reshape(-1, 1, 1))
+    report = bf16conv.diff(decoder(), changed, data={"input_ids": np.random.default_rng(0).integers(0, 50, (64, 5))})
+    assert report.to_dict()["next_tokens"]["kl"] < 0.01  # the limit of its warning
+    assert (report.verdict, said(report, "hidden_loss")[0]["error"]) == ("warn", pytest.approx(0.25))
 
 
 def test_a_large_model_says_what_it_left_out_and_the_flags_that_do_it(monkeypatch):

@@ -14,7 +14,7 @@ from bf16conv.metrics.parts.level import Movement
 from bf16conv.metrics.parts.part import Pair, Part
 from bf16conv.metrics.parts.ranking import Ranking
 from bf16conv.metrics.parts.rare import RareValues
-from bf16conv.metrics.parts.slices import Batches, Columns, ShiftedColumns
+from bf16conv.metrics.parts.slices import Batches, Columns, Logits, ShiftedColumns
 from bf16conv.metrics.parts.spread import Spread
 from bf16conv.numerics.formats import Array, is_real
 
@@ -26,13 +26,15 @@ class _Check(Protocol):
 
 
 class Parts:
-    def __init__(self, classes: Classes) -> None:
+    def __init__(self, classes: Classes, *, are_logits: bool = False) -> None:
         """`classes` may be a guess from the output's name, so it only turns off checks that can at most warn."""
         self._plain = (OrdinaryValues(), Batches(), Ranking())
-        self._columns, self._movement = Columns(), Movement(classes)
-        self._shifted = () if classes is Classes.YES else (ShiftedColumns(),)
+        self._columns, self._movement = Columns(slice(-1 if are_logits else None)), Movement(classes)
+        self._logits = (Logits(),) if are_logits else ()
+        self._shifted = () if are_logits or classes is Classes.YES else (ShiftedColumns(),)
         self.spread = Spread()
-        self._of_floats: list[_Check] = [*self._plain, self._columns, *self._shifted, self._movement, self.spread]
+        slices = (self._columns, *self._logits, *self._shifted)
+        self._of_floats: list[_Check] = [*self._plain, *slices, self._movement, self.spread]
         self._of_integers = RareValues()
         self._probabilities = True  # all that was seen lies in [0, 1]
 
@@ -52,6 +54,7 @@ class Parts:
         with np.errstate(all="ignore"):
             ordinary, batch, ranking = (check.worst(self._probabilities) for check in self._plain)
             column = self._columns.worst(self._probabilities)
+            logits = (check.worst(self._probabilities) for check in self._logits)
             shifted = (check.worst(self._probabilities, column) for check in self._shifted)
-            found = [ordinary, batch, column, *shifted, *self._movement.worst(self._probabilities), ranking]
+            found = [ordinary, batch, column, *logits, *shifted, *self._movement.worst(self._probabilities), ranking]
         return tuple(part for part in (*found, self._of_integers.worst()) if part and part.error)

@@ -13,6 +13,7 @@ Kind = Literal[
     "small values",
     "batch",
     "column",
+    "logit",
     "shifted column",
     "movement",
     "faint movement",

@@ -109,11 +109,24 @@ class ShiftedColumns:
         return replace(part, kind="shifted column") if part and is_shift else None
 
 
+class Logits:
+    """Finds a decoder's worst token. It is kept apart from the worst sample, since it is judged more mildly."""
+
+    def __init__(self) -> None:
+        self._columns = Columns(slice(-1, None))
+
+    def add(self, pair: Pair) -> None:
+        self._columns.add(pair)
+
+    def worst(self, probabilities: bool) -> Part | None:
+        return replace(part, kind="logit") if (part := self._columns.worst(probabilities)) else None
+
+
 class Columns:
     """Finds the worst sample, channel or column. Channels and columns are summed over the batches, and samples not."""
 
-    def __init__(self, *, forgives_shifts: bool = True) -> None:
-        self._forgives_shifts = forgives_shifts
+    def __init__(self, axes: slice = slice(None), *, forgives_shifts: bool = True) -> None:
+        self._axes, self._forgives_shifts = axes, forgives_shifts
         self._open: dict[tuple[int, int], _Slices] = {}  # by rank and axis
         self._closed: dict[bool, Part | None] = {False: None, True: None}  # by whether they are probabilities
         self._seen: set[tuple[float, float]] = set()
@@ -125,7 +138,7 @@ class Columns:
         if (fingerprint := (float(values.sum()), float(np.vdot(values, error)))) in self._seen and fingerprint[1]:
             return
         self._seen.add(fingerprint)
-        for axis, size in enumerate(pair.shape):
+        for axis, size in list(enumerate(pair.shape))[self._axes]:
             key = (len(pair.shape), axis)
             if size == 1 or 1 < axis < len(pair.shape) - 1:  # rows of an image
                 continue
